@@ -1,0 +1,23 @@
+"""Batch normalization and activations for JAX: accurate everywhere, fused on Hopper GPUs."""
+
+from jbn import activations
+from jbn.explanation import explain
+from jbn.normalization.api import batch_norm_backward, batch_norm_infer, batch_norm_train, moments
+from jbn.normalization.statistics import merge_moments, update_running
+from jbn.results import Gradients, Moments, RunningStats
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Gradients",
+    "Moments",
+    "RunningStats",
+    "activations",
+    "batch_norm_backward",
+    "batch_norm_infer",
+    "batch_norm_train",
+    "explain",
+    "merge_moments",
+    "moments",
+    "update_running",
+]

@@ -1,0 +1,64 @@
+"""Argument checks that every operation shares. Each error names the argument."""
+
+import math
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+_FLOATS = (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)
+
+
+def array(name: str, value: Any) -> jax.Array:
+    """Returns `value` as a JAX array."""
+    if isinstance(value, jax.Array):
+        return value
+    try:
+        return jnp.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{name} must be an array, got {type(value).__name__}") from error
+
+
+def float_array(name: str, value: Any) -> jax.Array:
+    """Returns `value` as an array of one of the four float types."""
+    result = array(name, value)
+    if result.dtype not in _FLOATS:
+        raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, got {result.dtype}")
+    return result
+
+
+def shaped_like(name: str, value: Any, other_name: str, other: jax.Array) -> jax.Array:
+    """Returns `value` as a float array that has exactly the shape of `other`."""
+    result = float_array(name, value)
+    if result.shape != other.shape:
+        raise ValueError(
+            f"{name} must have the shape of {other_name}, {other.shape}, got {result.shape}"
+        )
+    return result
+
+
+def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
+    """Returns `value`, which must be known at trace time, as a float in [low, high]."""
+    if isinstance(value, jax.core.Tracer):
+        raise TypeError(f"{name} must be a Python number, got a traced array; mark it static")
+    if isinstance(value, np.ndarray | jax.Array) and value.ndim == 0:
+        value = value.item()
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a real number, got {value!r}")
+    if not low <= float(value) <= high:
+        raise ValueError(f"{name} must be in [{low}, {high}], got {value}")
+    return float(value)
+
+
+def one_of(name: str, value: Any, choices: tuple[str | None, ...]) -> None:
+    """Raises unless `value` is among `choices`."""
+    if not isinstance(value, str | None) or value not in choices:
+        raise ValueError(f"{name} must be one of {choices}, got {value!r}")
+
+
+def working_type(*dtypes: DTypeLike) -> np.dtype:
+    """The type that arithmetic on these types runs in: float32 or wider."""
+    return np.dtype(np.float64 if any(np.dtype(d) == np.float64 for d in dtypes) else np.float32)

@@ -1,0 +1,179 @@
+"""The one place that chooses between a kernel and XLA for a step, and can say why.
+
+A step is a primitive that holds both. The choice waits for lowering, the first moment at which
+the platform and the number of devices are known.
+"""
+
+import contextlib
+import contextvars
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Literal, NamedTuple
+
+import jax
+from jax.interpreters import batching, mlir
+
+from jbn import kernels
+from jbn.autodiff import FlatFunction, primitive_like, vmap_over
+from jbn.formulas.sweep import Sweep, Values, run_with_xla
+from jbn.formulas.view import View
+
+Implementation = Literal["xla", "mosaic"] | None
+IMPLEMENTATIONS = (None, "xla", "mosaic")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Step:
+    """What is known about a step when it is traced.
+
+    Attributes:
+        operation: The public function that it belongs to.
+        name: Its part in that function.
+        implementation: What the caller asked for.
+        obstacle: Why the kernels cannot run it.
+        drawback: Why XLA is the better default.
+        interpreted: Whether it was traced inside `interpret_kernels`.
+    """
+
+    operation: str
+    name: str
+    implementation: Implementation
+    obstacle: str | None
+    drawback: str | None
+    interpreted: bool
+
+    def __repr__(self) -> str:
+        return f"{self.operation}.{self.name.replace(' ', '_')}"
+
+
+class Choice(NamedTuple):
+    path: Literal["xla", "mosaic"]
+    reason: str
+
+
+_interpreting = jax.make_user_context(False)  # Part of jit's cache key, unlike a ContextVar.
+_choices: contextvars.ContextVar[dict[Step, Choice]] = contextvars.ContextVar("choices")
+
+
+@contextlib.contextmanager
+def interpret_kernels() -> Iterator[None]:
+    """Stands in for a Hopper GPU: kernels run in Pallas's interpreter, and a race raises.
+
+    This is for testing small inputs on a CPU. It applies to what is traced inside it.
+    """
+    with _interpreting(True):
+        yield
+
+
+@contextlib.contextmanager
+def recording_choices() -> Iterator[dict[Step, Choice]]:
+    """Yields a dictionary that receives the choice for each step lowered inside."""
+    token = _choices.set({})
+    try:
+        yield _choices.get()
+    finally:
+        _choices.reset(token)
+
+
+def _refuse(step: Step, obstacle: str) -> ValueError:
+    return ValueError(f'implementation="mosaic" cannot run {step.operation}: {obstacle}')
+
+
+def _is_partitioned(axis_context: Any) -> bool:
+    """Whether XLA will split the program over devices, which it cannot do to a kernel."""
+    if not hasattr(axis_context, "manual_axes"):
+        return bool(axis_context.num_devices > 1)
+    sizes = axis_context.mesh.shape.items()
+    return any(size > 1 and name not in axis_context.manual_axes for name, size in sizes)
+
+
+def _choose(step: Step, module: Any, on_cuda: bool) -> Choice:
+    if step.implementation == "xla":
+        return Choice("xla", 'implementation="xla"')
+    obstacle, drawback = step.obstacle, step.drawback
+    if not step.interpreted:
+        if not on_cuda:
+            obstacle = f"kernels need an NVIDIA GPU, and this runs on {'/'.join(module.platforms)}"
+        elif not obstacle:
+            obstacle, drawback = kernels.gpu_obstacle(), drawback or kernels.gpu_drawback()
+    if not obstacle and _is_partitioned(module.axis_context):
+        obstacle = "a kernel would gather the array from several devices; use shard_map"
+    if module.lowering_parameters.for_export:
+        drawback = "an exported program may run on any GPU"
+    if step.implementation == "mosaic":
+        if obstacle:
+            raise _refuse(step, obstacle)
+        return Choice("mosaic", 'implementation="mosaic"')
+    if reason := obstacle or drawback:
+        return Choice("xla", reason)
+    return Choice("mosaic", "the kernels are faster on a Hopper GPU")
+
+
+def _lower(
+    ctx: Any, *args: Any, step: Step, xla: FlatFunction, mosaic: FlatFunction, on_cuda: bool
+) -> Any:
+    choice = _choices.get({})[step] = _choose(step, ctx.module_context, on_cuda)
+    if step.interpreted:
+        mosaic = kernels.interpreted(mosaic, ctx.avals_out)
+    return mlir.lower_fun(mosaic if choice.path == "mosaic" else xla, multiple_results=True)(
+        ctx, *args
+    )
+
+
+def _batch(
+    axis: Any, args: Sequence[Any], dims: Sequence[int | None], *, step: Step, **paths: Any
+) -> tuple[Any, list[int | None]]:
+    batched = any(dim is not None for dim in dims)
+    if batched:
+        paths = {name: vmap_over(axis, path, dims) for name, path in paths.items()}
+    results = step_p.bind(*args, step=step, **paths)
+    return results, [0 if batched else None] * len(results)
+
+
+step_p = primitive_like("jbn_step", lambda xla, **_: xla)
+mlir.register_lowering(step_p, functools.partial(_lower, on_cuda=False))
+mlir.register_lowering(step_p, functools.partial(_lower, on_cuda=True), platform="cuda")
+batching.fancy_primitive_batchers[step_p] = _batch
+
+
+def _run(step: Step, xla: Callable[..., Any], mosaic: Callable[..., Any], *args: Any) -> Any:
+    """Binds a step whose two paths map the pytrees `args` to equal pytrees."""
+    if step.implementation == "mosaic" and step.obstacle:
+        raise _refuse(step, step.obstacle)
+    leaves, tree = jax.tree.flatten(args)
+    result_trees = []
+
+    def flat(path: Callable[..., Any]) -> FlatFunction:
+        def call(*leaves: jax.Array) -> list[jax.Array]:
+            results, result_tree = jax.tree.flatten(path(*tree.unflatten(leaves)))
+            result_trees.append(result_tree)
+            return results
+
+        return call
+
+    results = step_p.bind(*leaves, step=step, xla=flat(xla), mosaic=flat(mosaic))
+    return result_trees[0].unflatten(results)
+
+
+def run_sweep(
+    sweep: Sweep,
+    view: View,
+    tensors: Values,
+    channel: Values,
+    *,
+    operation: str,
+    name: str,
+    implementation: Implementation,
+) -> tuple[Values, Values]:
+    """Runs `sweep` on the chosen path, and returns its per-channel results and its outputs."""
+    step = Step(
+        operation,
+        name,
+        implementation,
+        obstacle=kernels.sweep_obstacle(view, tensors),
+        drawback=None if sweep.reduction else "XLA fuses elementwise work with its neighbours",
+        interpreted=_interpreting.value,
+    )
+    xla, mosaic = (functools.partial(f, sweep, view) for f in (run_with_xla, kernels.run_sweep))
+    return _run(step, xla, mosaic, tensors, channel)

@@ -1,0 +1,1 @@
+"""The arithmetic, as `jax.numpy` functions that both XLA and the kernels trace."""

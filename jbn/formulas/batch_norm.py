@@ -1,0 +1,136 @@
+"""Batch normalization and its gradients, as sweeps.
+
+Tensors are named `x`, `mask`, `residual`, `dy` and `gate`. Per channel,
+`y = activation((x - mean) * gain + offset + residual)`, where `offset` has taken in `mean_low`.
+"""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from jbn.activations import Activation, Gated
+from jbn.formulas.moments import MomentSums, PivotedSums, per_value
+from jbn.formulas.sweep import State, Sums, Sweep, Values, kept
+from jbn.results import Moments
+
+
+def coefficients(moments: Moments, parameters: Values, epsilon: float) -> Values:
+    """Returns `gain`, `offset` and `inv_std`, from the optional parameters `scale` and `bias`."""
+    inv_std = moments.inv_std(epsilon)
+    gain = inv_std * parameters.get("scale", 1.0)
+    offset = parameters.get("bias", 0.0) - moments.mean_low * gain
+    return {"gain": gain, "offset": offset, "inv_std": inv_std}
+
+
+def _is_read(tensors: Values) -> Array | None:
+    """Where `x` stands for itself: a masked value that is not finite is read as zero."""
+    return tensors["mask"] | jnp.isfinite(tensors["x"]) if "mask" in tensors else None
+
+
+def _centered(tensors: Values, channel: Values) -> Array:
+    return kept(tensors["x"], _is_read(tensors)) - channel["mean"]
+
+
+def _preactivation(tensors: Values, channel: Values) -> Array:
+    z = _centered(tensors, channel) * channel["gain"] + channel["offset"]
+    return z + tensors["residual"] if "residual" in tensors else z
+
+
+def _pulled(activation: Activation, tensors: Values, channel: Values) -> Array:
+    """The gradient of the pre-activation."""
+    if isinstance(activation, Gated) and "gate" in tensors:
+        return activation.pull_gated(tensors["dy"], tensors["gate"])
+    return activation.pull(tensors["dy"], _preactivation(tensors, channel))
+
+
+def _gradient_sums(activation: Activation) -> Sums:
+    def terms(tensors: Values, channel: Values) -> State:
+        pulled = _pulled(activation, tensors, channel)
+        return pulled, pulled * _centered(tensors, channel)
+
+    return Sums(terms, fields=2)
+
+
+def _through_moments(tensors: Values, channel: Values) -> Array:
+    """The gradient that reaches `x` by way of its mean and variance."""
+    return kept(
+        channel["level"] + _centered(tensors, channel) * channel["tilt"], tensors.get("mask")
+    )
+
+
+def _line(dmean: Array, dvar: Array, channel: Values) -> Values:
+    """The `level` and `tilt` of `_through_moments`, from the gradients of the moments."""
+    tilt = per_value(2 * dvar, channel["count"])
+    return {"level": per_value(dmean, channel["count"]) - channel["mean_low"] * tilt, "tilt": tilt}
+
+
+def _finish_gradients(totals: State, channel: Values) -> Values:
+    """Returns `dscale`, `dbias` and the line that the gradient of `x` needs."""
+    dbias, dgain = totals
+    dscale = (dgain - channel["mean_low"] * dbias) * channel["inv_std"]
+    dmean = -channel["gain"] * dbias
+    dvar = -0.5 * channel["gain"] * channel["inv_std"] * dscale
+    return {"dscale": dscale, "dbias": dbias} | _line(dmean, dvar, channel)
+
+
+def moments() -> Sweep:
+    """Results: the fields of `Moments`."""
+    return Sweep(MomentSums(), lambda totals, _: PivotedSums(*totals).moments()._asdict())
+
+
+def moments_backward(dtype: Any) -> Sweep:
+    """From `dmean`, `dvar` and the moments to the output `dx`."""
+
+    def apply(tensors: Values, channel: Values) -> Values:
+        line = _line(channel["dmean"], channel["dvar"], channel)
+        return {"dx": _through_moments(tensors, channel | line)}
+
+    return Sweep(apply=apply, out_types={"dx": dtype})
+
+
+def normalize(activation: Activation, out_types: dict[str, Any]) -> Sweep:
+    """From `mean`, `gain` and `offset` to the outputs `y` and, if asked for, `gate`."""
+
+    def apply(tensors: Values, channel: Values) -> Values:
+        z = _preactivation(tensors, channel)
+        gate = {"gate": activation.gate(z)} if isinstance(activation, Gated) else {}
+        return {"y": activation.value(z)} | gate
+
+    return Sweep(apply=apply, out_types=out_types)
+
+
+def train(activation: Activation, out_types: dict[str, Any], epsilon: float) -> Sweep:
+    """`moments`, `coefficients` and `normalize` in one."""
+
+    def finish(totals: State, parameters: Values) -> Values:
+        batch = PivotedSums(*totals).moments()
+        return batch._asdict() | coefficients(batch, parameters, epsilon)
+
+    return Sweep(MomentSums(), finish, normalize(activation, out_types).apply, out_types)
+
+
+def gradient_sums(activation: Activation) -> Sweep:
+    """Results: the gradients `doffset` and `dgain` of `normalize`."""
+    return Sweep(
+        _gradient_sums(activation), lambda totals, _: {"doffset": totals[0], "dgain": totals[1]}
+    )
+
+
+def input_gradient(activation: Activation, out_types: dict[str, Any]) -> Sweep:
+    """Outputs `dx` and, if asked for, `dresidual`. The moments count only if given their line."""
+
+    def apply(tensors: Values, channel: Values) -> Values:
+        pulled = _pulled(activation, tensors, channel)
+        dx = kept(pulled * channel["gain"], _is_read(tensors))
+        if "tilt" in channel:
+            dx += _through_moments(tensors, channel)
+        return {"dx": dx, "dresidual": pulled}
+
+    return Sweep(apply=apply, out_types=out_types)
+
+
+def train_backward(activation: Activation, out_types: dict[str, Any]) -> Sweep:
+    """Results `dscale`, `dbias`, `level` and `tilt`, then `input_gradient`."""
+    apply = input_gradient(activation, out_types).apply
+    return Sweep(_gradient_sums(activation), _finish_gradients, apply, out_types)

@@ -1,0 +1,135 @@
+"""A sweep: reduce tensors per channel, finish the totals, then map the tensors per channel.
+
+Every batch norm step is a sweep with some of those three parts. `run_with_xla` here and the
+kernels are the two ways to run one.
+"""
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jbn import checks
+from jbn.formulas.view import View
+
+Values = dict[str, Array]
+State = Sequence[Array]
+
+
+def _unchanged(x: Array) -> Array:
+    return x
+
+
+@dataclasses.dataclass(frozen=True)
+class Across:
+    """Reductions over some axes of an array, and the broadcast that restores them."""
+
+    sum: Callable[[Array], Array] = _unchanged
+    max: Callable[[Array], Array] = _unchanged
+    spread: Callable[[Array], Array] = _unchanged
+
+    def total(self, arrays: Sequence[Array]) -> Array:
+        """Sums over the arrays and over the axes."""
+        return self.sum(functools.reduce(operator.add, arrays))
+
+
+class Reduction(Protocol):
+    """Per-channel totals, kept as `fields` arrays that are all zero when nothing was seen."""
+
+    @property
+    def fields(self) -> int: ...
+
+    def whole(self, view: View, tensors: Values, channel: Values) -> State:
+        """The totals of whole tensors."""
+
+    def add(
+        self, state: State, tiles: Sequence[tuple[Values, Array | None]], channel: Values
+    ) -> State:
+        """Adds tiles to `state` elementwise. Each comes with where it counts; `None` is all."""
+
+    def merge(self, states: Sequence[State], across: Across) -> State:
+        """Merges the states with each other and along the axes of `across`."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Sweep:
+    """What to compute. Formulas see float tensors widened to the working type.
+
+    A boolean output is stored by `View.pack`, and a uint8 input is read back as one. A boolean
+    input may be any shape that broadcasts.
+
+    Attributes:
+        reduction: Totals per channel.
+        finish: From the totals and the per-channel inputs to per-channel results.
+        apply: From the tensors and all per-channel values, inputs and results, to tensors.
+        out_types: The type in which each result of `apply` is stored.
+    """
+
+    reduction: Reduction | None = None
+    finish: Callable[[State, Values], Values] | None = None
+    apply: Callable[[Values, Values], Values] | None = None
+    out_types: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+    @property
+    def reducing_part(self) -> "Sweep":
+        return Sweep(self.reduction, self.finish)
+
+    @property
+    def mapping_part(self) -> "Sweep":
+        return Sweep(apply=self.apply, out_types=self.out_types)
+
+
+@dataclasses.dataclass(frozen=True)
+class Sums:
+    """The plain sums of the `fields` arrays that `terms(tensors, channel)` returns."""
+
+    terms: Callable[[Values, Values], State]
+    fields: int
+
+    def whole(self, view: View, tensors: Values, channel: Values) -> State:
+        return [term.sum(view.reduced_axes) for term in self.terms(tensors, channel)]
+
+    def add(
+        self, state: State, tiles: Sequence[tuple[Values, Array | None]], channel: Values
+    ) -> State:
+        terms = [[kept(t, counted) for t in self.terms(tile, channel)] for tile, counted in tiles]
+        # Adding the running total last keeps its rounding error to one per call.
+        return self.merge([*terms, state], Across())
+
+    def merge(self, states: Sequence[State], across: Across) -> State:
+        return [across.total(field) for field in zip(*states, strict=True)]
+
+
+def kept(x: Array, where: Array | None) -> Array:
+    """`x`, with zeros outside `where`."""
+    return x if where is None else jnp.where(where, x, 0.0)
+
+
+def run_with_xla(
+    sweep: Sweep, view: View, tensors: Values, channel: Values
+) -> tuple[Values, Values]:
+    """Returns the per-channel results and the output tensors, in plain `jax.numpy`."""
+    wide = checks.working_type(tensors["x"].dtype)
+
+    def read(tensor: Array) -> Array:
+        if tensor.dtype == np.uint8:
+            return view.unpack(tensor)
+        return tensor if tensor.dtype == bool else tensor.astype(wide)
+
+    def spread(values: Values) -> Values:
+        return {name: view.spread(value) for name, value in values.items()}
+
+    tensors = {name: read(tensor) for name, tensor in tensors.items()}
+    results, outputs = {}, {}
+    if sweep.reduction and sweep.finish:
+        results = sweep.finish(sweep.reduction.whole(view, tensors, spread(channel)), channel)
+    if sweep.apply:
+        values = sweep.apply(tensors, spread(channel | results))
+        for name, dtype in sweep.out_types.items():
+            outputs[name] = view.pack(values[name]) if dtype == bool else values[name].astype(dtype)
+    return results, outputs

@@ -1,0 +1,117 @@
+"""How one launch shares a tensor out among blocks and warpgroups."""
+
+import dataclasses
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jbn.kernels.tiles import Span, Tile
+
+
+@dataclasses.dataclass(frozen=True)
+class Matrix:
+    """A tensor as the kernels index it: `[rows, layers, planes, columns]`.
+
+    With `by_plane`, each plane is one channel. Without, there is one plane and each column holds
+    one channel. `layers` is 8 where a byte holds a bit of eight adjacent rows, else 1.
+    """
+
+    rows: int
+    layers: int
+    planes: int
+    columns: int
+    by_plane: bool
+
+    @property
+    def shape(self) -> tuple[int, int, int, int]:
+        return self.rows, self.layers, self.planes, self.columns
+
+    @property
+    def channels(self) -> int:
+        return self.planes if self.by_plane else self.columns
+
+
+@dataclasses.dataclass(frozen=True)
+class Place:
+    """A tile's first row and column, and how many of its rows and columns another tile covers."""
+
+    row: Any
+    column: Any
+    covered: tuple[Any, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Grid:
+    """A *strip* is a plane, or one tile's width of columns. `parts` blocks share each strip.
+
+    Their warpgroups, the *workers*, take its steps in turn. `stashed` names the tensors that stay
+    in shared memory between the reduction and the map.
+    """
+
+    matrix: Matrix
+    tile: Tile
+    rows: Span
+    columns: Span
+    warpgroups: int = 1
+    parts: int = 1
+    stashed: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, matrix: Matrix, *, columns: int, vector: int, loads: int) -> "Grid":
+        """One warpgroup a strip, with tiles near `columns` wide and near `loads` tiles a step."""
+        tile = Tile.within(matrix.rows, matrix.columns, wanted_columns=columns, vector=vector)
+        loads = max(loads // matrix.layers, 1)
+        across = Span.of(matrix.columns, tile.columns, loads if matrix.by_plane else 1)
+        down = Span.of(
+            matrix.rows, tile.rows, max(loads // across.unroll, 1) if matrix.by_plane else loads
+        )
+        return cls(matrix, tile, down, across)
+
+    def shared(self, *, warpgroups: int, parts: int) -> "Grid":
+        """The same tiles for up to this many workers, each of which gets a step."""
+        warpgroups = min(warpgroups, self.steps)
+        parts = max(min(parts, self.steps // warpgroups), 1)
+        return dataclasses.replace(self, warpgroups=warpgroups, parts=parts)
+
+    @property
+    def strips(self) -> int:
+        matrix = self.matrix
+        return matrix.planes if matrix.by_plane else -(-matrix.columns // self.tile.columns)
+
+    @property
+    def steps(self) -> int:
+        """Steps in one strip."""
+        return self.rows.steps * (self.columns.steps if self.matrix.by_plane else 1)
+
+    @property
+    def workers(self) -> int:
+        return self.parts * self.warpgroups
+
+    @property
+    def turns(self) -> int:
+        """The most steps that one worker takes."""
+        return -(-self.steps // self.workers)
+
+    @property
+    def places_per_step(self) -> int:
+        return self.rows.unroll * (self.columns.unroll if self.matrix.by_plane else 1)
+
+    def first_column(self, strip: Array) -> Array:
+        """A last strip that overlaps its neighbour computes the same bits for shared columns."""
+        return jnp.minimum(strip * self.tile.columns, self.matrix.columns - self.tile.columns)
+
+    def places(self, strip: Array, step: Array) -> list[Place]:
+        if self.matrix.by_plane:
+            steps_across = jnp.int32(self.columns.steps)
+            step, columns = (
+                lax.div(step, steps_across),
+                self.columns.tiles(lax.rem(step, steps_across)),
+            )
+        else:
+            columns = [(self.first_column(strip), None)]
+        return [
+            Place(row, column, (rows_covered, columns_covered))
+            for row, rows_covered in self.rows.tiles(step)
+            for column, columns_covered in columns
+        ]

@@ -1,0 +1,83 @@
+"""Lets kernels trace ordinary `jax.numpy` formulas, by replacing what Mosaic GPU cannot lower."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend.core import Literal
+
+# A least-squares fit of log(exp(z * z) * erfc(z) / t) in t = 2 / (2 + z), for z in [0, 11].
+# Its error, which is the relative error of erfc, is below 1e-6.
+_ERFC_SERIES = (
+    -1.26519138, 0.992922007, 0.439927049, -0.239692599, 0.862726328,
+    -1.79914206, 1.49187883, -0.563989465, 0.0805611313,
+)  # fmt: skip
+_EXPM1_SERIES = (1.0, 1 / 2, 1 / 6, 1 / 24, 1 / 120, 1 / 720)
+
+
+def _polynomial(series: Sequence[float], x: Array) -> Array:
+    total = x * series[-1] + series[-2]
+    return functools.reduce(lambda total, term: total * x + term, series[-3::-1], total)
+
+
+def _expm1(x: Array) -> Array:
+    return jnp.where(jnp.abs(x) < 0.25, x * _polynomial(_EXPM1_SERIES, x), jnp.exp(x) - 1)
+
+
+def _log1p(x: Array) -> Array:
+    # Near zero, the second term gives back what rounding took from `1 + x`.
+    rounded = 1 + x
+    return jnp.log(rounded) + jnp.where(jnp.abs(x) < 0.25, (x - (rounded - 1)) * (1 - x), 0.0)
+
+
+def _erfc(x: Array) -> Array:
+    t = 2 / (2 + jnp.abs(x))
+    tail = t * jnp.exp(_polynomial(_ERFC_SERIES, t) - x * x)
+    return jnp.where(x < 0, 2 - tail, tail)
+
+
+def _pow(base: Array, exponent: Any) -> Array:
+    """For a positive base."""
+    if not isinstance(exponent, jax.core.Tracer) and float(exponent) in (0, 1, 2, 3):
+        return functools.reduce(jnp.multiply, [base] * int(exponent), jnp.ones_like(base))
+    return lax.exp2(jnp.log2(base) * exponent)
+
+
+SUBSTITUTES: dict[str, Callable[..., Array]] = {
+    "erfc": _erfc,
+    "expm1": _expm1,
+    "is_finite": lambda x: jnp.abs(x) < jnp.inf,
+    "log1p": _log1p,
+    "pow": _pow,
+    "stop_gradient": lambda x: x,
+}
+_CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr"}
+
+
+def _evaluate(closed: Any, args: Sequence[Any]) -> list[Any]:
+    jaxpr = closed.jaxpr
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *args], strict=True))
+
+    def read(variables: Sequence[Any]) -> list[Any]:
+        return [v.val if isinstance(v, Literal) else values[v] for v in variables]
+
+    for equation in jaxpr.eqns:
+        primitive, operands = equation.primitive, read(equation.invars)
+        if primitive.name in _CALLS:
+            results = _evaluate(equation.params[_CALLS[primitive.name]], operands)
+        elif primitive.name in SUBSTITUTES:
+            results = [SUBSTITUTES[primitive.name](*operands)]
+        else:
+            result = primitive.bind(*operands, **equation.params)
+            results = result if primitive.multiple_results else [result]
+        values.update(zip(equation.outvars, results, strict=True))
+    return read(jaxpr.outvars)
+
+
+def call(formula: Callable[..., Any], *args: Any) -> Any:
+    """`formula(*args)` on pytrees of float32 arrays, with the substitutes in place."""
+    closed, shapes = jax.make_jaxpr(formula, return_shape=True)(*args)
+    return jax.tree.structure(shapes).unflatten(_evaluate(closed, jax.tree.leaves(args)))

@@ -1,0 +1,1 @@
+"""Batch normalization: argument checks, gradient rules and statistics."""

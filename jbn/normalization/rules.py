@@ -1,0 +1,218 @@
+"""Batch normalization on checked arguments: its steps and their gradient rules.
+
+The jitted functions here make an eager call one cached program, and lower equal layers once.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jbn import checks, dispatch
+from jbn.activations import Gated, Identity
+from jbn.autodiff import as_gradient_of, vary_together, with_custom_vjp
+from jbn.formulas import batch_norm as formulas
+from jbn.formulas.sweep import Sweep, Values
+from jbn.normalization.arguments import Options
+from jbn.normalization.collectives import merge_across, sum_across
+from jbn.results import Moments
+
+_jit = functools.partial(jax.jit, static_argnums=0)
+
+
+def _only(values: Values, *names: str) -> Values:
+    return {name: values[name] for name in names if name in values}
+
+
+def _step(
+    options: Options, name: str, sweep: Sweep, tensors: Values, channel: Values
+) -> tuple[Values, Values]:
+    return dispatch.run_sweep(
+        sweep,
+        options.view,
+        *vary_together((tensors, channel)),
+        operation=options.operation,
+        name=f"{name} (activation unfused)" if options.unfused and sweep.apply else name,
+        implementation=options.implementation,
+    )
+
+
+def _two_steps(
+    options: Options, names: tuple[str, str], sweep: Sweep, tensors: Values, channel: Values
+) -> tuple[Values, Values]:
+    """Reduces, then maps: as one step unless XLA should have the map."""
+    # With no activation to fuse, one most likely follows, and XLA can fuse it only into its own map.
+    if options.implementation is not None or options.activation != Identity():
+        return _step(options, " + ".join(names), sweep, tensors, channel)
+    results, _ = _step(options, names[0], sweep.reducing_part, tensors, channel)
+    return results, _step(options, names[1], sweep.mapping_part, tensors, channel | results)[1]
+
+
+def _canonical(options: Options, vectors: Values, dtype: Any) -> Values:
+    return {k: v.reshape(options.view.feature_shape).astype(dtype) for k, v in vectors.items()}
+
+
+def _forward_types(options: Options, tensors: Values, saving: bool) -> dict[str, Any]:
+    """`y`, and a bit for each element where that spares the backward pass the residual."""
+    gated = isinstance(options.activation, Gated) and options.view.can_pack
+    keeps_gate = saving and gated and "residual" in tensors
+    return {"y": tensors["x"].dtype} | ({"gate": bool} if keeps_gate else {})
+
+
+def _kept_tensors(options: Options, tensors: Values, outputs: Values) -> Values:
+    """The tensors that the backward pass reads."""
+    if "gate" in outputs or options.activation == Identity():
+        return _only(tensors | outputs, "x", "mask", "gate")
+    return _only(tensors, "x", "mask", "residual")
+
+
+def _backward_types(options: Options, tensors: Values) -> dict[str, Any]:
+    """`dx`, and `dresidual` unless it is `dy` itself."""
+    differs = "residual" in tensors and options.activation != Identity()
+    return {"dx": tensors["x"].dtype} | (
+        {"dresidual": tensors["residual"].dtype} if differs else {}
+    )
+
+
+def _tensor_gradients(outputs: Values, dy: Array) -> Values:
+    return {"x": outputs["dx"], "residual": outputs.get("dresidual", dy)}
+
+
+def _with_gradient(options: Options, tensors: Values, local: Values) -> Moments:
+    """The moments `local` of `tensors`, as a differentiable function of `x`."""
+
+    def forward(inputs: Values, saving: bool) -> tuple[Any, None, Any]:
+        data, fields = _only(inputs, "x", "mask"), _only(inputs, *Moments._fields)
+        # Higher derivatives need the saved mean to be a function of `x` too.
+        batch = _with_gradient(options, data, fields) if saving else Moments(**fields)
+        return (batch.mean, batch.var), None, (data, _only(batch._asdict(), *_LINE_INPUTS))
+
+    def backward(saved: tuple[Values, Values], cotangents: tuple[Array, Array]) -> Values:
+        data, channel = saved
+        channel = channel | {"dmean": cotangents[0], "dvar": cotangents[1]}
+        sweep = formulas.moments_backward(data["x"].dtype)
+        return {"x": _step(options, "statistics gradient", sweep, data, channel)[1]["dx"]}
+
+    inputs = _only(tensors, "x", "mask") | _only(local, *Moments._fields)
+    (mean, var), _ = with_custom_vjp(forward, backward, inputs)
+    return Moments(mean, var, local["count"], local["mean_low"])
+
+
+_LINE_INPUTS = ("mean", "mean_low", "count")
+_MAP_INPUTS = ("mean", "gain", "offset")
+
+
+@_jit
+def moments(options: Options, tensors: Values) -> Moments:
+    data = lax.stop_gradient(_only(tensors, "x", "mask"))
+    local = _with_gradient(
+        options, tensors, _step(options, "statistics", formulas.moments(), data, {})[0]
+    )
+    return merge_across(local, options.devices) if options.devices else local
+
+
+def _normalize(options: Options, tensors: Values, channel: Values) -> Array:
+    """`y` from the per-channel `mean`, `gain` and `offset`, differentiable in each."""
+
+    def forward(inputs: Values, saving: bool) -> tuple[Array, None, Any]:
+        data, vectors = _only(inputs, *tensors), _only(inputs, *_MAP_INPUTS)
+        sweep = formulas.normalize(options.activation, _forward_types(options, data, saving))
+        _, outputs = _step(options, "normalization", sweep, data, vectors)
+        return outputs["y"], None, (_kept_tensors(options, data, outputs), vectors)
+
+    def backward(saved: tuple[Values, Values], dy: Array) -> Values:
+        data, vectors = saved[0] | {"dy": dy}, saved[1]
+        sweep = formulas.gradient_sums(options.activation)
+        sums, _ = _step(options, "gradient sums", sweep, data, vectors)
+        sweep = formulas.input_gradient(options.activation, out_types)
+        _, outputs = _step(options, "input gradient", sweep, data, vectors)
+        dmean = -vectors["gain"] * sums["doffset"]
+        found = {"mean": dmean, "gain": sums["dgain"], "offset": sums["doffset"]}
+        return found | _tensor_gradients(outputs, dy)
+
+    out_types = _backward_types(options, tensors)
+    return with_custom_vjp(forward, backward, tensors | channel)[0]
+
+
+def _train_backward(
+    options: Options, out_types: dict[str, Any], tensors: Values, channel: Values
+) -> Values:
+    """The gradients of `x`, `residual`, `scale` and `bias`, from `tensors["dy"]`."""
+    sweep = formulas.train_backward(options.activation, out_types)
+    names = ("gradient sums", "input gradient")
+    if options.devices:
+        results, _ = _step(options, names[0], sweep.reducing_part, tensors, channel)
+        level, tilt = sum_across(jnp.stack([results["level"], results["tilt"]]), options.devices)
+        channel = channel | {"level": level, "tilt": tilt}
+        _, outputs = _step(options, names[1], sweep.mapping_part, tensors, channel)
+    else:
+        results, outputs = _two_steps(options, names, sweep, tensors, channel)
+    found = {"scale": results["dscale"], "bias": results["dbias"]}
+    return found | _tensor_gradients(outputs, tensors["dy"])
+
+
+def _train_locally(options: Options, tensors: Values, parameters: Values) -> tuple[Array, Moments]:
+    def forward(inputs: Values, saving: bool) -> tuple[Array, Values, Any]:
+        data, names = _only(inputs, *tensors), ("statistics", "normalization")
+        types = _forward_types(options, data, saving)
+        sweep = formulas.train(options.activation, types, options.epsilon)
+        results, outputs = _two_steps(options, names, sweep, data, _only(inputs, *parameters))
+        channel = _only(results, *_LINE_INPUTS, *_MAP_INPUTS, "inv_std")
+        return outputs["y"], results, (_kept_tensors(options, data, outputs), channel)
+
+    def backward(saved: tuple[Values, Values], dy: Array) -> Values:
+        return _train_backward(options, out_types, saved[0] | {"dy": dy}, saved[1])
+
+    out_types = _backward_types(options, tensors)
+    y, results = with_custom_vjp(forward, backward, tensors | parameters)
+    # A rule of their own, so that moments which nothing differentiates cost nothing.
+    return y, _with_gradient(options, tensors, results)
+
+
+@_jit
+def train(options: Options, tensors: Values, parameters: Values) -> tuple[Array, Moments]:
+    parameters = _canonical(options, parameters, checks.working_type(tensors["x"].dtype))
+    if not options.devices:
+        return _train_locally(options, tensors, parameters)
+    batch = moments(options, tensors)
+    channel = batch._asdict() | formulas.coefficients(batch, parameters, options.epsilon)
+    # Stacked, their gradients cross the devices in one all-reduce.
+    stacked = vary_together(jnp.stack([channel[name] for name in _MAP_INPUTS]), like=tensors)
+    return _normalize(options, tensors, dict(zip(_MAP_INPUTS, stacked, strict=True))), batch
+
+
+@_jit
+def infer(options: Options, tensors: Values, vectors: Values) -> Array:
+    """`vectors` holds `mean` and `var`, and may hold `mean_low`, `scale` and `bias`."""
+    dtype = checks.working_type(tensors["x"].dtype)
+    vectors = _canonical(
+        options, vectors, checks.working_type(dtype, *map(jnp.result_type, vectors.values()))
+    )
+    mean = vectors["mean"].astype(dtype)
+    low = vectors.get("mean_low", 0.0)
+    if vectors["mean"].dtype != dtype:  # A float64 mean keeps its precision.
+        low += lax.stop_gradient(vectors["mean"] - mean)
+    given = Moments(mean, vectors["var"], jnp.ones_like(mean), low)
+    channel = {"mean": mean} | formulas.coefficients(given, vectors, options.epsilon)
+    return _normalize(options, tensors, _canonical(options, _only(channel, *_MAP_INPUTS), dtype))
+
+
+@_jit
+def train_backward(
+    options: Options, dy: Array, tensors: Values, parameters: Values, batch: Moments
+) -> Values:
+    """The gradient of each float array in `tensors` and `parameters`, by its name."""
+    dtype = checks.working_type(tensors["x"].dtype)
+
+    def prepare(inputs: Values) -> Values:
+        shaped = inputs | _canonical(options, _only(inputs, *parameters), dtype)
+        return vary_together(shaped, like=(dy, tensors))
+
+    inputs, unprepare = jax.vjp(prepare, _only(tensors, "x", "residual") | parameters)
+    fields = _canonical(options, batch._asdict(), dtype)
+    channel = fields | formulas.coefficients(Moments(**fields), inputs, options.epsilon)
+    data = _kept_tensors(options, tensors, {}) | {"dy": dy}
+    found = _train_backward(options, _backward_types(options, tensors), data, channel)
+    return unprepare({k: as_gradient_of(jax.typeof(v), found[k]) for k, v in inputs.items()})[0]
