@@ -1,0 +1,94 @@
+"""What a benchmark is made of: suites of cases, each run by several contenders."""
+
+from argparse import Namespace
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Executor, Future
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple, Protocol
+
+import jax
+
+Arrays = dict[str, jax.Array]
+"""A case's inputs or outputs, by name. Functions take their inputs as keyword arguments."""
+
+Specs = Mapping[str, jax.ShapeDtypeStruct]
+
+
+class Runner(NamedTuple):
+    """A contender that is bound to its inputs."""
+
+    calls: Sequence[Callable[[], Any]]
+    """One for each set of inputs. A call may return before the device has finished."""
+    wait: Callable[[Any], object]
+    """Blocks until a call's result is ready."""
+    outputs: Callable[[Any], Arrays]
+    """Turns a call's result into arrays like the reference's. Never timed."""
+
+
+Bind = Callable[[Sequence[Arrays]], Runner]
+
+
+class Contender(Protocol):
+    """One way to compute a case."""
+
+    def prepare(self, inputs: Specs, pool: Executor) -> Bind:
+        """Starts in `pool` whatever can be compiled ahead; the result binds sets of inputs."""
+
+
+@dataclass(frozen=True)
+class Jitted:
+    """A contender that is one jitted JAX function."""
+
+    function: Callable[..., Arrays]
+
+    def prepare(self, inputs: Specs, pool: Executor) -> Bind:
+        compiled = compile_ahead(pool, jax.jit(self.function).lower(**inputs))
+
+        def bind(input_sets: Sequence[Arrays]) -> Runner:
+            calls = [partial(compiled.result(), **arrays) for arrays in input_sets]
+            return Runner(calls, jax.block_until_ready, dict)
+
+        return bind
+
+
+def compile_ahead(pool: Executor, lowered: jax.stages.Lowered) -> Future[jax.stages.Compiled]:
+    # CUDA graphs change no kernel, but can hide kernels from a profiler.
+    return pool.submit(lowered.compile, {"xla_gpu_enable_command_buffer": ""})
+
+
+@dataclass(frozen=True)
+class Case:
+    """One computation on one shape: a row of the report."""
+
+    name: str
+    draw: Callable[[jax.Array], Arrays]
+    """Makes a set of inputs from a random key."""
+    reference: Callable[..., Arrays]
+    """The right outputs. It is traced in 64-bit mode."""
+    tolerance: float
+    """The relative error that jbn may have in each output."""
+    bytes_moved: int
+    """The memory traffic that a call is credited with, in its share of copy speed."""
+    contender: Callable[[str], Contender]
+    """Builds a contender from its name."""
+
+
+@dataclass(frozen=True)
+class Suite:
+    """Cases of one kind. The names of jbn's own contenders start with "jbn"; the rest are peers."""
+
+    title: str
+    traffic: str
+    """How `Case.bytes_moved` is counted, in words."""
+    peers: tuple[str, ...]
+    """The peers that run by default, where installed. Ratios are to the first."""
+    optional_peers: tuple[str, ...]
+    own: tuple[str, ...]
+    """jbn's contenders. The first runs by default."""
+    cases: Callable[[Namespace], list[Case]]
+    """Builds the cases from the command line's options; raises `ValueError` for bad ones."""
+
+
+def is_peer(contender: str) -> bool:
+    return not contender.startswith("jbn")
