@@ -1,0 +1,178 @@
+"""The benchmark's checks, arithmetic and command line. Nothing here depends on how fast it ran."""
+
+import json
+from argparse import Namespace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jbn
+from jbn.activations import NAMES
+from jbn.bench import plain
+from jbn.bench.case import Runner
+from jbn.bench.cli import main
+from jbn.bench.measure import Result, Row
+from jbn.bench.report import Report
+from jbn.bench.suites import SUITES
+from jbn.bench.timers import CALLS, IncompleteTraceError, Launch, kernel_time, mean_call
+from jbn.testing import TOLERANCES
+
+
+@pytest.fixture
+def bench(tmp_path):
+    """Runs a command line; gives its exit status and its JSON."""
+
+    def run(command):
+        path = tmp_path / "results.json"
+        status = main([*command.split(), "--timer", "wall", "--json", str(path)])
+        return status, json.loads(path.read_text())
+
+    return run
+
+
+def test_training_on_a_shape_of_ones_own(bench, capsys):
+    status, report = bench("--shape 8,6,5,5 --axis 1 --residual --contenders jbn,flax,flax-stable")
+    assert status == 0
+    (case,) = report["cases"]
+    assert case["case"] == "NCHW 8x6x5x5 +res bfloat16 relu"
+    assert case["bytes_moved"] == 10 * (8 * 6 * 5 * 5) * 2
+    assert list(case["results"]) == ["jbn", "flax", "flax-stable"]
+    for result in case["results"].values():
+        assert result["microseconds"] > 0
+        assert set(result["errors"]) == {"y", "dx", "dscale", "dbias", "dresidual"}
+        assert 0 < result["errors"]["dx"] < TOLERANCES["bfloat16"]
+    assert report["versions"]["jax"] == jax.__version__
+    assert report["hardware"]["device"]
+    printed = capsys.readouterr().out
+    assert all(text in printed for text in (case["case"], "vs flax", "vs fastest peer"))
+
+
+@pytest.mark.parametrize(
+    ("command", "name"),
+    [
+        ("inference --axis 1,2 --dtype float32 --activation elu", "axis 1,2 8x4x6 float32 elu"),
+        ("activations --activation abs --case gradient", "8x4x6 bfloat16 abs gradient"),
+    ],
+)
+def test_the_other_suites(bench, command, name):
+    status, report = bench(f"{command} --shape 8,4,6")
+    assert status == 0
+    (case,) = report["cases"]
+    assert case["case"] == name
+    assert list(case["results"]) == ["jbn", "jax"]
+
+
+def test_pytorch_computes_the_same_thing(bench):
+    pytest.importorskip("torch")
+    status, report = bench("--shape 8,5,5,6 --residual --dtype float32 --contenders torch")
+    assert status == 0
+    assert max(report["cases"][0]["results"]["torch"]["errors"].values()) < TOLERANCES["float32"]
+
+
+def refuse(y):
+    raise ValueError("[/no] kernel")
+
+
+@pytest.mark.parametrize(
+    ("spoil", "failure"),
+    [
+        (lambda y: y * 1.02, "y has a relative error of 0.02"),
+        (lambda y: y.at[0, 0].set(jnp.nan), "y is not finite"),
+        (refuse, "[/no] kernel"),
+    ],
+)
+def test_a_wrong_result_is_not_timed(bench, monkeypatch, capsys, spoil, failure):
+    infer = jbn.batch_norm_infer
+    monkeypatch.setattr(jbn, "batch_norm_infer", lambda **inputs: spoil(infer(**inputs)))
+    status, report = bench("inference --shape 16,4 --dtype float32")
+    assert status == 1
+    results = report["cases"][0]["results"]
+    assert results["jbn"]["microseconds"] is None
+    assert failure in results["jbn"]["failure"]
+    assert failure in capsys.readouterr().err
+    assert results["jax"]["microseconds"] > 0
+    assert report["comparisons"] == []
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("--shape 8x8", "expected integers and commas"),
+        ("--shape 8", "two or more positive sizes"),
+        ("--shape 8,0", "two or more positive sizes"),
+        ("--shape 8,8 --axis 2", "expected axes from -2 to 1"),
+        ("--shape 8,8 --axis 0,1", "not all 2"),
+        ("--shape 8,8,8 --axis 2,-1", "distinct axes"),
+        ("--residual", "need --shape"),
+        ("activations --shape 8,8 --residual", "do not apply"),
+        ("--dtype int8", "--dtype"),
+        ("--activation swoosh", "--activation"),
+        ("--case 13x13", "is in none of these names"),
+        ("inference --contenders flax", "expected some of jbn,"),
+        ("--jobs 0", "positive integer"),
+        ("--contenders jbn --json {missing}/results.json", "results.json"),
+    ],
+)
+def test_bad_arguments(capsys, tmp_path, command, message):
+    with pytest.raises(SystemExit, match="2"):
+        main([word.format(missing=tmp_path / "missing") for word in command.split()])
+    assert message in capsys.readouterr().err.partition("error:")[2]
+
+
+@pytest.mark.parametrize(
+    ("suite", "count"), [("training", 18), ("inference", 18), ("activations", 2 * len(NAMES))]
+)
+def test_the_standard_cases(suite, count):
+    options = Namespace(shape=None, axis=None, residual=False, dtype=None, activation=None)
+    assert len({case.name for case in SUITES[suite].cases(options)}) == count
+
+
+def test_the_plain_activations_are_jbns():
+    x = jnp.linspace(-8, 8, 33)
+    ours, theirs = jax.jit(
+        lambda x: [{name: f(x) for name, f in fs.items()} for fs in (NAMES, plain.ACTIVATIONS)]
+    )(x)
+    assert ours.keys() == theirs.keys()
+    for name in ours:
+        np.testing.assert_allclose(theirs[name], ours[name], rtol=1e-5, atol=1e-6, err_msg=name)
+
+
+def test_only_gradients_beside_a_kink_go_unchecked():
+    z = jnp.array([-1, -0.01, 0.01, 1, 5.99, 7])
+    np.testing.assert_array_equal(plain.silence_kinks(jnp.ones(6), z, "relu6"), [1, 0, 0, 1, 0, 1])
+    np.testing.assert_array_equal(plain.silence_kinks(jnp.ones(6), z, "gelu"), np.ones(6))
+
+
+def launches():
+    """Calls of three launches. The first takes 1 or 3 microseconds, and the last is its twin."""
+    return [
+        Launch(100 * call + start, name, duration)
+        for call in range(CALLS)
+        for start, name, duration in [(0, "sum", 1 + call % 2 * 2), (10, "copy", 5), (20, "sum", 7)]
+    ]
+
+
+def test_gpu_time_is_the_sum_of_a_mean_calls_launches():
+    assert mean_call(launches()[::-1]) == (14, [("sum", 2), ("copy", 5), ("sum", 7)])
+
+
+@pytest.mark.parametrize(
+    ("trace", "message"), [([], "no GPU kernels"), (launches()[1:], "31 launches of sum")]
+)
+def test_an_incomplete_trace_gives_no_time(trace, message):
+    runner = Runner([dict], jax.block_until_ready, dict)
+    with pytest.raises(IncompleteTraceError, match=message):
+        kernel_time(lambda run: trace, runner)
+
+
+def test_comparisons_are_with_each_cases_fastest_peer():
+    names = ["jbn", "flax", "torch"]
+    times = {"a": (1, 8, 9), "b": (2, 16, 4), "c": (1, 1, None)}
+    rows = [Row(c, 10**6, dict(zip(names, map(Result, t), strict=True))) for c, t in times.items()]
+    report = Report(SUITES["training"], "", names, "", copy_bytes_per_second=2e12, rows=rows)
+    flax, _, fastest = report.comparisons()
+    assert flax == ("jbn", "flax", 3, pytest.approx(4), 1, "c")
+    assert fastest == ("jbn", "fastest peer", 2, pytest.approx(4), 2, "b")
+    assert report.share_of_copy_speed(rows[1], "jbn") == pytest.approx(0.25)
