@@ -1,9 +1,11 @@
 """Checks of values and gradients against `jbn.reference`, for jbn's tests and for yours.
 
+    from jbn import reference
+
     def block(ops, x, scale):
         return ops.batch_norm_train(x, scale, activation="silu")
 
-    assert_matches_reference(partial(block, jbn), partial(block, jbn.reference), x, scale)
+    assert_matches_reference(partial(block, jbn), partial(block, reference), x, scale)
 
 Inside `with interpret_kernels():`, `implementation="mosaic"` runs the GPU kernels on a CPU.
 """
@@ -92,8 +94,8 @@ def assert_close(
         error = relative_error(got, wanted, equal_nan=equal_nan)
         if error > bound:
             raise AssertionError(
-                f"{label} has a relative error of {error:.3g}, above {bound:.3g}\n"
-                f"actual:   {np.asarray(got, np.float64)}\nexpected: {np.asarray(wanted)}"
+                f"{label} has a relative error of {error:.3g}, above {bound:.3g}; "
+                + _largest_difference(got, wanted)
             )
 
     both = [_map_moments(_round_mean_once, tree) for tree in (actual, expected)]
@@ -146,6 +148,14 @@ def assert_matches_reference(
         bound = tolerance_for(grad.dtype, *output_types) if tolerance is None else tolerance
         assert_close(grad, expected_grads[label], tolerance=bound, name=f"gradient of {label}")
     return value
+
+
+def _largest_difference(actual: ArrayLike, expected: ArrayLike) -> str:
+    got, wanted = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
+    with np.errstate(invalid="ignore"):
+        gaps = np.where(got == wanted, 0, np.abs(got - wanted))
+    at = np.unravel_index(gaps.argmax(), gaps.shape)
+    return f"the worst element, {[int(i) for i in at]}, is {got[at]}, expected {wanted[at]}"
 
 
 def _value_and_gradients(
