@@ -1,0 +1,108 @@
+"""Inputs and checks that the test files share."""
+
+from functools import partial
+from types import SimpleNamespace
+
+import jax
+import numpy as np
+
+import jbn
+from jbn import activations, reference
+from jbn.testing import assert_matches_reference
+
+HAS_KERNELS = jax.__version_info__ >= (0, 11, 2)
+HAS_HOPPER = HAS_KERNELS and str(getattr(jax.devices()[0], "compute_capability", "")) == "9.0"
+
+KERNEL_TYPES = ["float32", "bfloat16", "float16"]
+FLOAT_TYPES = [*KERNEL_TYPES, "float64"]
+ACTIVATIONS = [
+    activations.Silu(),
+    activations.Identity(),
+    activations.Sigmoid(),
+    activations.Tanh(),
+    activations.Gelu(approximate=False),
+    activations.Relu(),
+    activations.Softplus(),
+    activations.Abs(),
+    activations.Power(shift=0.5, scale=0.25, exponent=2.5),
+    activations.ClippedRelu(),
+    activations.LeakyRelu(),
+    activations.Gelu(),
+    activations.Elu(),
+    activations.HardSwish(),
+    activations.Power(),
+    activations.Tanh(alpha=0.7, beta=-1.7),
+    activations.ClippedRelu(ceiling=0.5),
+    activations.LeakyRelu(slope=-0.3),
+    activations.Elu(alpha=1.6),
+]
+
+# Small enough to follow by hand: mean 3, variance 3.5.
+SAMPLE = np.array([[1], [2], [3], [6]], np.float32)
+SAMPLE_NORMALIZED = (SAMPLE - 3.0) / np.sqrt(3.5 + 1e-5)
+
+
+def operations(implementation):
+    """A stand-in for `jbn`, or for `jbn.reference`, that is held to one path."""
+    names = ["moments", "batch_norm_train", "batch_norm_infer", "batch_norm_backward"]
+    return SimpleNamespace(
+        implementation=implementation,
+        merge_moments=jbn.merge_moments,
+        update_running=jbn.update_running,
+        **{name: partial(getattr(jbn, name), implementation=implementation) for name in names},
+    )
+
+
+def normal(shape, dtype="float32", *, seed=0, mean=0.0, std=1.0):
+    return (mean + std * np.random.default_rng(seed).standard_normal(shape)).astype(dtype)
+
+
+def random_mask(shape):
+    return np.random.default_rng(9).random(shape) < 0.7
+
+
+def feature_shape(shape, axis):
+    return tuple(shape[i] for i in sorted(np.atleast_1d(axis) % len(shape)))
+
+
+def train_inputs(shape=(6, 5, 8), dtype="float32", *, axis=-1, residual=False):
+    """Arguments of `batch_norm_train`: every feature has its own statistics, scale and bias."""
+    features = feature_shape(shape, axis)
+    spread = [n if i in np.atleast_1d(axis) % len(shape) else 1 for i, n in enumerate(shape)]
+    mean, std = normal(spread, "float64", seed=1, mean=1), np.exp(normal(spread, seed=2, std=0.4))
+    parameter_type = "float64" if dtype == "float64" else "float32"
+    inputs = {
+        "x": normal(shape, dtype, mean=mean, std=std),
+        "scale": normal(features, parameter_type, seed=3, mean=0.5),  # A third are negative.
+        "bias": normal(features, parameter_type, seed=4),
+    }
+    if residual:
+        inputs["residual"] = normal(shape, dtype, seed=5)
+    return inputs
+
+
+def infer_inputs(*args, **kwargs):
+    inputs = train_inputs(*args, **kwargs)
+    shape, dtype = inputs["scale"].shape, inputs["scale"].dtype
+    mean, var = normal(shape, dtype, seed=6), np.exp(normal(shape, dtype, seed=7))
+    return {**inputs, "mean": mean, "var": var}
+
+
+def train(ops, inputs, **options):
+    """Training as a network does it, with no gradient through the returned moments."""
+    y, moments = ops.batch_norm_train(**inputs, **options)
+    return y, jax.lax.stop_gradient(moments)
+
+
+def train_through_moments(ops, inputs, **options):
+    return ops.batch_norm_train(**inputs, **options)
+
+
+def infer(ops, inputs, **options):
+    return ops.batch_norm_infer(**inputs, **options)
+
+
+def check(ops, fn, *args, gradients=True, jit=True, **options):
+    """Holds `fn(ops, *args, **options)` to the same with the reference for `ops`; returns it."""
+    product, expected = partial(fn, ops, **options), partial(fn, reference, **options)
+    return assert_matches_reference(product, expected, *args, gradients=gradients, jit=jit)
