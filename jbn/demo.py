@@ -87,7 +87,8 @@ def network(
 def train_step(state: State, images: jax.Array, labels: jax.Array) -> State:
     def loss(params: Params) -> tuple[jax.Array, list[jbn.RunningStats]]:
         logits, running = network(params, state.running, images, train=True)
-        return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean(), running
+        targets = optax.smooth_labels(jax.nn.one_hot(labels, CLASSES), 0.1)
+        return optax.softmax_cross_entropy(logits, targets).mean(), running
 
     gradients, running = jax.grad(loss, has_aux=True)(state.params)
     updates, optimizer = OPTIMIZER.update(gradients, state.optimizer)
