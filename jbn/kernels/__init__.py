@@ -1,5 +1,6 @@
 """Mosaic GPU kernels, and what they can run on. Pallas is imported only when one is lowered."""
 
+import concurrent.futures
 import contextlib
 import io
 from collections.abc import Callable, Sequence
@@ -75,7 +76,7 @@ def interpreted(
     """`kernels`, run on the host by Pallas's interpreter, which cannot be lowered in place."""
     compiled = jax.jit(kernels)
 
-    def on_host(*args: jax.Array) -> list[np.ndarray]:
+    def on_host(*args: np.ndarray) -> list[np.ndarray]:
         from jax.experimental.pallas import mosaic_gpu as plgpu  # noqa: PLC0415
 
         # The one inline operation is a memory fence, and the interpreter's memory needs none.
@@ -86,8 +87,14 @@ def interpreted(
         ):
             results = [np.asarray(result) for result in compiled(*args)]
         if "RACE DETECTED" in log.getvalue():  # jax 0.11.2 prints a race and goes on.
-            raise RuntimeError(log.getvalue())
+            raise RuntimeError(log.getvalue()[:1000])
         return results
 
     shapes = [jax.ShapeDtypeStruct(t.shape, t.dtype) for t in result_types]
-    return lambda *args: jax.pure_callback(on_host, shapes, *args)
+
+    def in_new_thread(*args: jax.Array) -> list[np.ndarray]:
+        # The calling thread may hold a mesh or other context that the interpreter must not see.
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+            return pool.submit(on_host, *map(np.asarray, args)).result()
+
+    return lambda *args: jax.pure_callback(in_new_thread, shapes, *args)

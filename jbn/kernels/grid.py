@@ -45,8 +45,9 @@ class Place:
 class Grid:
     """A *strip* is a plane, or one tile's width of columns. `parts` blocks share each strip.
 
-    Their warpgroups, the *workers*, take its steps in turn. `stashed` names the tensors that stay
-    in shared memory between the reduction and the map.
+    Their warpgroups, the *workers*, take its steps in turn. Where tiles do not divide the columns,
+    each block has two strips, so that it alone stores the overlap. `stashed` names the tensors
+    that stay in shared memory between the reduction and the map.
     """
 
     matrix: Matrix
@@ -75,9 +76,13 @@ class Grid:
         return dataclasses.replace(self, warpgroups=warpgroups, parts=parts)
 
     @property
-    def strips(self) -> int:
-        matrix = self.matrix
-        return matrix.planes if matrix.by_plane else -(-matrix.columns // self.tile.columns)
+    def teams(self) -> int:
+        """How many sets of `parts` blocks there are."""
+        return self.matrix.planes if self.matrix.by_plane else self.columns.steps
+
+    @property
+    def strips_per_team(self) -> int:
+        return 1 if self.matrix.by_plane else self.columns.unroll
 
     @property
     def steps(self) -> int:
@@ -97,9 +102,9 @@ class Grid:
     def places_per_step(self) -> int:
         return self.rows.unroll * (self.columns.unroll if self.matrix.by_plane else 1)
 
-    def first_column(self, strip: Array) -> Array:
-        """A last strip that overlaps its neighbour computes the same bits for shared columns."""
-        return jnp.minimum(strip * self.tile.columns, self.matrix.columns - self.tile.columns)
+    def strips(self, team: Array) -> list[Array]:
+        """A team's strips, each as its plane or its first column."""
+        return [team] if self.matrix.by_plane else [start for start, _ in self.columns.tiles(team)]
 
     def places(self, strip: Array, step: Array) -> list[Place]:
         if self.matrix.by_plane:
@@ -109,7 +114,7 @@ class Grid:
                 self.columns.tiles(lax.rem(step, steps_across)),
             )
         else:
-            columns = [(self.first_column(strip), None)]
+            columns = [(strip, None)]
         return [
             Place(row, column, (rows_covered, columns_covered))
             for row, rows_covered in self.rows.tiles(step)

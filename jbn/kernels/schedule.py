@@ -33,10 +33,10 @@ def choose(sweep: Sweep, view: View, tensors: Values, layers: int, cores: int) -
     mapping = base.shared(warpgroups=1, parts=base.steps) if sweep.apply else None
     if not sweep.reduction:
         return Schedule(matrix, map=mapping)
-    grid = base.shared(warpgroups=4, parts=min(32, max(1, cores // base.strips)))
+    grid = base.shared(warpgroups=4, parts=min(32, max(1, cores // base.teams)))
     if matrix.channels != view.channels:
         return Schedule(matrix, grid, None, mapping)
-    if grid.parts <= 8:
+    if grid.parts == 1 or (grid.parts <= 8 and grid.strips_per_team == 1):
         return Schedule(matrix, grid, grid)
     return Schedule(
         matrix,

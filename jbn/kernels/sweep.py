@@ -36,6 +36,13 @@ def _synchronize(barrier: Any) -> None:
     plgpu.barrier_wait(barrier)
 
 
+def _store(ref: Any, value: Array) -> None:
+    if value.size == 1:  # Mosaic stores a single element only as a scalar.
+        while value.ndim:
+            ref, value = ref.at[0], lax.reduce_max(value, (0,))
+    ref[...] = value.astype(ref.dtype)
+
+
 @dataclasses.dataclass(frozen=True)
 class Worker:
     """One warpgroup's share of a launch."""
@@ -55,7 +62,7 @@ class Worker:
         """Indexes this strip's channels in a vector."""
         if self.grid.matrix.by_plane:
             return self.strip
-        return pl.ds(self.grid.first_column(self.strip), self.grid.tile.columns)
+        return pl.ds(self.strip, self.grid.tile.columns)
 
     @property
     def _partial_columns(self) -> tuple[Any, Any]:
@@ -103,7 +110,7 @@ class Worker:
                     stored[name, number, layer] = tile.load(source)
         for (name, number, layer), value in stored.items():
             if name in stash and not again:
-                stash[name][self.warpgroup, turn, number, layer] = value
+                _store(stash[name].at[self.warpgroup, turn, number, layer], value)
 
         def widened(name: str, number: int, layer: int) -> Array:
             if tensors[name].dtype == jnp.uint8:
@@ -152,7 +159,7 @@ class Worker:
                         bits = (lax.select(t, *self._bit(n)) for n, t in enumerate(tiles))
                         tiles = [functools.reduce(operator.or_, bits)]
                     for layer, tile in enumerate(tiles):
-                        self._at(ref, place, layer)[...] = tile.astype(ref.dtype)
+                        _store(self._at(ref, place, layer), tile)
 
         self._walk(visit, None, backwards=True)
 
@@ -169,7 +176,7 @@ class Worker:
 
     def store_partial(self, states: Sequence[State], partials: Any) -> None:
         for field, total in enumerate(self.merge(states, final=False)):
-            partials[(field, self.part, *self._partial_columns)] = total
+            _store(partials.at[(field, self.part, *self._partial_columns)], total)
 
     def load_partials(self, partials: Any, parts: int) -> list[State]:
         """The first `parts` rows, as tiles. The rest of the buffer was never written."""
@@ -188,7 +195,7 @@ class Worker:
         @pl.when(self.part == 0)
         def _() -> None:
             for name, ref in results.items():
-                ref[self._channels] = values[name]
+                _store(ref.at[self._channels], values[name])
 
         return values
 
@@ -201,15 +208,14 @@ def _run_phases(worker: Worker, parts_given: int, ins: Refs, outs: Refs, scratch
 
     if "totals" in scratch:
         for field, total in enumerate(worker.reduce(tensors, stash, channel)):
-            scratch["totals"][worker.warpgroup, field] = total
+            _store(scratch["totals"].at[worker.warpgroup, field], total)
         _synchronize(scratch["reduced"])
 
     def merge_and_finish() -> None:
         if "totals" in scratch:
-            warpgroups, fields = map(range, scratch["totals"].shape[:2])
-            states = [
-                [grid.tile.load(scratch["totals"].at[w, f]) for f in fields] for w in warpgroups
-            ]
+            totals = scratch["totals"]
+            warpgroups, fields = map(range, totals.shape[:2])
+            states: list[State] = [[grid.tile.load(totals.at[w, f]) for f in fields] for w in warpgroups]
         else:
             states = worker.load_partials(ins["partials"], parts_given)
         if "partials" in outs:
@@ -222,7 +228,7 @@ def _run_phases(worker: Worker, parts_given: int, ins: Refs, outs: Refs, scratch
         if results:
             values = worker.finish(states, channel, results)
             for number, name in enumerate(results if outputs else ()):
-                scratch["results"][number] = values[name]
+                _store(scratch["results"].at[number], values[name])
 
     if worker.sweep.reduction:
         pl.when(worker.warpgroup == 0)(merge_and_finish)
@@ -234,22 +240,21 @@ def _run_phases(worker: Worker, parts_given: int, ins: Refs, outs: Refs, scratch
 
 
 def _scratch_types(sweep: Sweep, grid: Grid, ins: Refs, outs: Refs) -> Refs:
+    """Shared memory and barriers for one strip."""
     barrier, tile = plgpu.Barrier(num_arrivals=grid.warpgroups), grid.tile
     slots = (grid.warpgroups, grid.turns, grid.places_per_step)
-    stashed = {name: ins["tensors"][name] for name in grid.stashed}
-    scratch: Refs = {
-        "stash": {
-            k: plgpu.SMEM((*slots, t.shape[1], *tile.shape), t.dtype) for k, t in stashed.items()
-        }
-    }
+    scratch: Refs = {"stash": {}}
+    for name in grid.stashed:
+        tensor = ins["tensors"][name]
+        scratch["stash"][name] = plgpu.SMEM((*slots, tensor.shape[1], *tile.shape), tensor.dtype)
     if sweep.reduction and "partials" not in ins:
         shape = (grid.warpgroups, sweep.reduction.fields, *tile.shape)
         scratch |= {"totals": plgpu.SMEM(shape, jnp.float32), "reduced": barrier}
     if outs["results"] and "partials" in outs:
         scratch["exchanged"] = plgpu.ClusterBarrier(collective_axes=("part",))
     if outs["results"] and outs["outputs"]:
-        shape = (len(outs["results"]), *(() if grid.matrix.by_plane else (tile.columns,)))
-        scratch |= {"results": plgpu.SMEM(shape, jnp.float32), "finished": barrier}
+        row = () if grid.matrix.by_plane else (tile.columns,)
+        scratch |= {"results": plgpu.SMEM((len(outs["results"]), *row), jnp.float32), "finished": barrier}
     return scratch
 
 
@@ -270,13 +275,16 @@ def launch(sweep: Sweep, grid: Grid, ins: Refs, outs: Refs, parts_given: int = 0
     """
     scratch = _scratch_types(sweep, grid, ins, outs)
     clustered = "exchanged" in scratch
-    leaves, tree = zip(*map(jax.tree.flatten, (ins, outs, scratch)), strict=True)
+    groups = (ins, outs, [scratch] * grid.strips_per_team)
+    leaves, tree = zip(*map(jax.tree.flatten, groups), strict=True)
 
     def body(*refs: Any) -> None:
-        block, strips = lax.axis_index("block"), jnp.int32(grid.strips)
-        part = lax.axis_index("part") if clustered else lax.div(block, strips)
-        worker = Worker(sweep, grid, lax.rem(block, strips), part, lax.axis_index("warpgroup"))
-        _run_phases(worker, parts_given, *jax.tree_util.treedef_tuple(tree).unflatten(refs))
+        in_refs, out_refs, scratch_refs = jax.tree_util.treedef_tuple(tree).unflatten(refs)
+        block, teams = lax.axis_index("block"), jnp.int32(grid.teams)
+        part = lax.axis_index("part") if clustered else lax.div(block, teams)
+        for strip, its_scratch in zip(grid.strips(lax.rem(block, teams)), scratch_refs, strict=True):
+            worker = Worker(sweep, grid, strip, part, lax.axis_index("warpgroup"))
+            _run_phases(worker, parts_given, in_refs, out_refs, its_scratch)
 
     phases = {"reduce": "totals" in scratch, "finish": outs["results"], "map": outs["outputs"]}
     body.__name__ = "_".join(["jbn", *(name for name, runs in phases.items() if runs)])
@@ -284,7 +292,7 @@ def launch(sweep: Sweep, grid: Grid, ins: Refs, outs: Refs, parts_given: int = 0
         body,
         out_type=leaves[1],
         scratch_types=leaves[2],
-        grid=(grid.strips * (1 if clustered else grid.parts),),
+        grid=(grid.teams * (1 if clustered else grid.parts),),
         grid_names=("block",),
         cluster=(grid.parts,) if clustered else (),
         cluster_names=("part",) if clustered else (),

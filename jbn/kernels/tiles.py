@@ -68,7 +68,7 @@ class Tile:
             (*repeated(WARPS // warps), -5, -4),
             (*repeated(LANES * warps // threads), -3, -2),
             -1,
-            False,
+            _check_canonical=False,
         ).canonicalize()
         return plgpu.Layout.TILED(
             layout.tiling, layout.warp_dims, layout.lane_dims, layout.vector_dim
