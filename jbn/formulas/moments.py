@@ -72,6 +72,7 @@ class MomentSums:
     """
 
     fields = len(PivotedSums._fields)
+    reads_channel = False
 
     def whole(self, view: View, tensors: Values, channel: Values) -> PivotedSums:
         x, mask, across = tensors["x"], tensors.get("mask"), along(view.reduced_axes)

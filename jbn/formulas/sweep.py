@@ -44,6 +44,10 @@ class Reduction(Protocol):
     @property
     def fields(self) -> int: ...
 
+    @property
+    def reads_channel(self) -> bool:
+        """Whether it needs the per-channel inputs."""
+
     def whole(self, view: View, tensors: Values, channel: Values) -> State:
         """The totals of whole tensors."""
 
@@ -90,6 +94,7 @@ class Sums:
 
     terms: Callable[[Values, Values], State]
     fields: int
+    reads_channel = True
 
     def whole(self, view: View, tensors: Values, channel: Values) -> State:
         return [term.sum(view.reduced_axes) for term in self.terms(tensors, channel)]

@@ -1,12 +1,11 @@
 """How one launch shares a tensor out among blocks and warpgroups."""
 
 import dataclasses
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jbn.kernels.tiles import Span, Tile
+from jbn.kernels.tiles import Span, Start, Tile
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,13 +31,7 @@ class Matrix:
         return self.planes if self.by_plane else self.columns
 
 
-@dataclasses.dataclass(frozen=True)
-class Place:
-    """A tile's first row and column, and how many of its rows and columns another tile covers."""
-
-    row: Any
-    column: Any
-    covered: tuple[Any, Any]
+Place = tuple[Start, Start]  # Of a tile, down the rows and across the columns.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,7 +97,7 @@ class Grid:
 
     def strips(self, team: Array) -> list[Array]:
         """A team's strips, each as its plane or its first column."""
-        return [team] if self.matrix.by_plane else [start for start, _ in self.columns.tiles(team)]
+        return [team] if self.matrix.by_plane else [start.base + start.offset for start in self.columns.tiles(team)]
 
     def places(self, strip: Array, step: Array) -> list[Place]:
         if self.matrix.by_plane:
@@ -114,9 +107,5 @@ class Grid:
                 self.columns.tiles(lax.rem(step, steps_across)),
             )
         else:
-            columns = [(strip, None)]
-        return [
-            Place(row, column, (rows_covered, columns_covered))
-            for row, rows_covered in self.rows.tiles(step)
-            for column, columns_covered in columns
-        ]
+            columns = [Start(strip)]
+        return [(row, column) for row in self.rows.tiles(step) for column in columns]

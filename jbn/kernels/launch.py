@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jbn.formulas.sweep import Across, Sweep, Values
+from jbn.formulas.sweep import Across, State, Sweep, Values
 from jbn.formulas.view import BITS, View
 from jbn.kernels import schedule
 from jbn.kernels.grid import Grid, Matrix
@@ -27,27 +27,28 @@ def _as_matrix(tensor: Array, view: View, matrix: Matrix) -> Array:
     return tensor.reshape(matrix.shape)
 
 
-def _by_column(channel: Values, view: View, matrix: Matrix) -> Values:
-    """Per-channel values, repeated where a channel has several columns."""
-    flat = {name: vector.reshape(-1) for name, vector in channel.items()}
-    if matrix.channels == view.channels:
-        return flat
-    shape = (view.fold, view.channels, view.inner)
-    return {k: lax.broadcast_in_dim(v, shape, (1,)).reshape(-1) for k, v in flat.items()}
+def _by_column(channel: Values, view: View, matrix: Matrix) -> dict[tuple[str, ...], Array]:
+    """Stacks of per-channel values, repeated where a channel has several columns."""
+    if matrix.channels == view.channels or not channel:
+        return {(name,): vector.reshape(1, -1) for name, vector in channel.items()}
+    # As one stack, they take one launch to repeat.
+    stack = jnp.stack(list(channel.values())).reshape(len(channel), 1, view.channels, 1)
+    repeated = jnp.broadcast_to(stack, (len(channel), view.fold, view.channels, view.inner))
+    return {tuple(channel): repeated.reshape(len(channel), -1)}
 
 
-def _partials_type(sweep: Sweep, writer: Grid, rows_per_read: int) -> jax.ShapeDtypeStruct:
+def _partials_type(sweep: Sweep, writer: Grid, rows_per_read: int) -> list[jax.ShapeDtypeStruct]:
     assert sweep.reduction
     matrix, rows = writer.matrix, -(-writer.parts // rows_per_read) * rows_per_read
     columns = writer.tile.columns if matrix.by_plane else matrix.columns
-    return _floats(sweep.reduction.fields, rows, matrix.planes, columns)
+    return [_floats(rows, matrix.planes, columns)] * sweep.reduction.fields
 
 
-def _finish_with_xla(sweep: Sweep, view: View, partials: Array, channel: Values) -> Values:
+def _finish_with_xla(sweep: Sweep, view: View, partials: State, channel: Values) -> Values:
     """Merges the columns of each channel too, which no one block can see."""
     reduction = sweep.reduction
     assert reduction and sweep.finish
-    fields = tuple(partials.reshape(reduction.fields, -1, view.channels, view.inner))
+    fields = tuple(field.reshape(-1, view.channels, view.inner) for field in partials)
     zeros = (jnp.float32(0),) * reduction.fields
     # Pairwise, since the several rounds of a merge along axes would each be a launch.
     totals = lax.reduce(fields, zeros, lambda *two: tuple(reduction.merge(two, Across())), (0, 2))
@@ -88,7 +89,8 @@ def run(
         else:
             rows_per_read = plan.finish.tile.rows if plan.finish else 1
             partials_type = _partials_type(sweep, plan.reduce, rows_per_read)
-            partials = start(sweep, plan.reduce, {}, {"partials": partials_type})["partials"]
+            ins: Refs = {} if sweep.reduction.reads_channel else {"channel": {}}
+            partials = start(sweep, plan.reduce, ins, {"partials": partials_type})["partials"]
             if plan.finish:
                 found = start(sweep, plan.finish, {"partials": partials}, wanted, plan.reduce.parts)
             else:

@@ -76,8 +76,9 @@ class Worker:
         return {k: self.grid.tile.spread(v) if v.ndim else v for k, v in channel.items()}
 
     def _at(self, ref: Any, place: Place, layer: int) -> Any:
-        rows, columns = self.grid.tile.shape
-        return ref.at[pl.ds(place.row, rows), layer, self._plane, pl.ds(place.column, columns)]
+        sizes = zip(place, self.grid.tile.shape, strict=True)
+        rows, columns = (pl.ds(start.base, start.offset + size) for start, size in sizes)
+        return ref.at[rows, layer, self._plane, columns].at[place[0].offset :, place[1].offset :]
 
     def _walk(self, visit: Callable[..., Any], carry: Any, *, backwards: bool) -> Any:
         """Folds `visit(turn, places, carry)` over this worker's steps."""
@@ -128,7 +129,7 @@ class Worker:
     def _counted(self, place: Place) -> Array | None:
         """The elements that no other tile covers."""
         tile = self.grid.tile
-        fresh = [tile.indices(axis) >= n for axis, n in enumerate(place.covered) if n is not None]
+        fresh = [tile.indices(a) >= s.covered for a, s in enumerate(place) if s.covered is not None]
         return functools.reduce(operator.and_, fresh) if fresh else None
 
     def reduce(self, tensors: Refs, stash: Refs, channel: Values) -> State:
@@ -175,8 +176,8 @@ class Worker:
         )
 
     def store_partial(self, states: Sequence[State], partials: Any) -> None:
-        for field, total in enumerate(self.merge(states, final=False)):
-            _store(partials.at[(field, self.part, *self._partial_columns)], total)
+        for ref, total in zip(partials, self.merge(states, final=False), strict=True):
+            _store(ref.at[(self.part, *self._partial_columns)], total)
 
     def load_partials(self, partials: Any, parts: int) -> list[State]:
         """The first `parts` rows, as tiles. The rest of the buffer was never written."""
@@ -184,8 +185,7 @@ class Worker:
         for start in range(0, parts, tile.rows):
             written = tile.indices(0) < parts - start if parts - start < tile.rows else None
             rows = (pl.ds(start, tile.rows), *self._partial_columns)
-            fields = range(partials.shape[0])
-            states.append([kept(tile.load(partials.at[(f, *rows)]), written) for f in fields])
+            states.append([kept(tile.load(ref.at[rows]), written) for ref in partials])
         return list(states)
 
     def finish(self, states: Sequence[State], channel: Values, results: Refs) -> Values:
@@ -204,7 +204,11 @@ def _run_phases(worker: Worker, parts_given: int, ins: Refs, outs: Refs, scratch
     """Runs the phases that the refs call for. The first warpgroup merges for its block."""
     grid, tensors, stash = worker.grid, ins["tensors"], scratch["stash"]
     results, outputs = outs["results"], outs["outputs"]
-    channel = {name: worker.load_channels(ref) for name, ref in ins["channel"].items()}
+    channel = {
+        name: worker.load_channels(stack.at[number])
+        for names, stack in ins["channel"].items()
+        for number, name in enumerate(names)
+    }
 
     if "totals" in scratch:
         for field, total in enumerate(worker.reduce(tensors, stash, channel)):
@@ -264,7 +268,7 @@ def launch(sweep: Sweep, grid: Grid, ins: Refs, outs: Refs, parts_given: int = 0
     Args:
         sweep: The formulas.
         grid: The blocks and their tiles.
-        ins: `tensors` in the matrix's shape, `channel` vectors, and perhaps the `partials` of an
+        ins: `tensors` in the matrix's shape, stacks of `channel` vectors by their names, and perhaps the `partials` of an
             earlier launch, which stand in for the reduce phase.
         outs: The types of the `results` to finish, of the `outputs` to map, and perhaps of the
             `partials` to leave. Blocks that leave partials and also finish form a cluster.

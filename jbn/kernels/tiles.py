@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -98,6 +98,17 @@ class Tile:
         return Across(over(lax.reduce_sum), over(lax.reduce_max), self.spread)
 
 
+class Start(NamedTuple):
+    """A tile begins at `base + offset`, and another tile has its first `covered` indices too.
+
+    Kept apart from `base`, a fixed `offset` costs no address arithmetic.
+    """
+
+    base: Array
+    offset: int = 0
+    covered: Array | None = None
+
+
 @dataclasses.dataclass(frozen=True)
 class Span:
     """Covers `size` indices in steps of `unroll` tiles, each `tile` long.
@@ -124,18 +135,16 @@ class Span:
     def steps(self) -> int:
         return -(-self.size // (self.tile * self.unroll))
 
-    def tiles(self, step: Array | int) -> list[tuple[Any, Any]]:
-        """Where each tile starts, and how many of its indices another covers (`None` if none)."""
+    def tiles(self, step: Array) -> list[Start]:
         spare = self.steps * self.unroll - -(-self.size // self.tile)
-        placed: list[tuple[Any, Any]] = []
-        for number in range(self.unroll):
-            start = (step * self.unroll + (number - spare)) * self.tile
-            if number < spare:
-                placed.append((jnp.maximum(start, 0), -start))
-            elif number == self.unroll - 1 and self.size % self.tile:
-                placed.append(
-                    (jnp.minimum(start, self.size - self.tile), start + self.tile - self.size)
-                )
+        base = step * (self.unroll * self.tile)
+        starts = []
+        for offset in range(-spare * self.tile, (self.unroll - spare) * self.tile, self.tile):
+            if offset < 0:
+                starts.append(Start(jnp.maximum(base + offset, 0), covered=-(base + offset)))
+            elif len(starts) == self.unroll - 1 and self.size % self.tile:
+                start = jnp.minimum(base + offset, self.size - self.tile)
+                starts.append(Start(start, covered=base + offset - start))
             else:
-                placed.append((start, None))
-        return placed
+                starts.append(Start(base, offset))
+        return starts
