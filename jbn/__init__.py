@@ -1,6 +1,6 @@
 """Batch normalization and activations for JAX: accurate everywhere, fused on Hopper GPUs."""
 
-from jbn import activations
+from jbn import activations, reference, testing
 from jbn.explanation import explain
 from jbn.normalization.api import batch_norm_backward, batch_norm_infer, batch_norm_train, moments
 from jbn.normalization.statistics import merge_moments, update_running
@@ -19,5 +19,7 @@ __all__ = [
     "explain",
     "merge_moments",
     "moments",
+    "reference",
+    "testing",
     "update_running",
 ]

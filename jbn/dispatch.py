@@ -18,6 +18,7 @@ from jbn import kernels
 from jbn.autodiff import FlatFunction, primitive_like, vmap_over
 from jbn.formulas.sweep import Sweep, Values, run_with_xla
 from jbn.formulas.view import View
+from jbn.kernels import hardware, interpreter
 
 Implementation = Literal["xla", "mosaic"] | None
 IMPLEMENTATIONS = (None, "xla", "mosaic")
@@ -60,8 +61,10 @@ _choices: contextvars.ContextVar[dict[Step, Choice]] = contextvars.ContextVar("c
 def interpret_kernels() -> Iterator[None]:
     """Stands in for a Hopper GPU: kernels run in Pallas's interpreter, and a race raises.
 
-    This is for testing small inputs on a CPU. It applies to what is traced inside it.
+    This is for testing small inputs on a CPU. It applies to what is traced inside it, and needs
+    `PJRT_NPROC=16` in the environment before JAX starts.
     """
+    interpreter.require_threads()
     with _interpreting(True):
         yield
 
@@ -96,7 +99,7 @@ def _choose(step: Step, module: Any, on_cuda: bool) -> Choice:
         if not on_cuda:
             obstacle = f"kernels need an NVIDIA GPU, and this runs on {'/'.join(module.platforms)}"
         elif not obstacle:
-            obstacle, drawback = kernels.gpu_obstacle(), drawback or kernels.gpu_drawback()
+            obstacle, drawback = hardware.obstacle(), drawback or hardware.drawback()
     if not obstacle and _is_partitioned(module.axis_context):
         obstacle = "a kernel would gather the array from several devices; use shard_map"
     if module.lowering_parameters.for_export:
@@ -115,7 +118,7 @@ def _lower(
 ) -> Any:
     choice = _choices.get({})[step] = _choose(step, ctx.module_context, on_cuda)
     if step.interpreted:
-        mosaic = kernels.interpreted(mosaic, ctx.avals_out)
+        mosaic = interpreter.as_callback(mosaic, ctx.avals_out)
     return mlir.lower_fun(mosaic if choice.path == "mosaic" else xla, multiple_results=True)(
         ctx, *args
     )
@@ -175,5 +178,5 @@ def run_sweep(
         drawback=None if sweep.reduction else "XLA fuses elementwise work with its neighbours",
         interpreted=_interpreting.value,
     )
-    xla, mosaic = (functools.partial(f, sweep, view) for f in (run_with_xla, kernels.run_sweep))
-    return _run(step, xla, mosaic, tensors, channel)
+    mosaic = functools.partial(kernels.run_sweep, sweep, view, interpreted=step.interpreted)
+    return _run(step, functools.partial(run_with_xla, sweep, view), mosaic, tensors, channel)

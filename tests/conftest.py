@@ -10,6 +10,8 @@ import os
 
 # Parallel workers share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# Interpreted warpgroups wait for each other on XLA's threads.
+os.environ.setdefault("PJRT_NPROC", "16")
 
 import jax
 import pytest

@@ -45,7 +45,10 @@ class PivotedSums(NamedTuple):
 
 def per_value(total: Array, count: Array) -> Array:
     """`total / count`, and `total` where nothing was counted."""
-    return total / jnp.where(count > 0, count, 1.0)
+    quotient = total / jnp.where(count > 0, count, 1.0)
+    # XLA divides by a constant by multiplying, and may fuse that with a later add in one copy of
+    # a mean but not in another. The select, which changes nothing, keeps them the same bits.
+    return jnp.where(jnp.isnan(quotient), total, quotient)
 
 
 def _largest(arrays: Sequence[Array], wheres: Sequence[Array], across: Across) -> Array:

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jbn import checks
 from jbn.formulas.view import View
@@ -110,6 +110,31 @@ class Sums:
         return [across.total(field) for field in zip(*states, strict=True)]
 
 
+@dataclasses.dataclass(frozen=True)
+class Merging:
+    """Reduces partial totals of `inner`, given as tensors named by their field's number."""
+
+    inner: Reduction
+    reads_channel = False
+
+    @property
+    def fields(self) -> int:
+        return self.inner.fields
+
+    def whole(self, view: View, tensors: Values, channel: Values) -> State:
+        raise NotImplementedError
+
+    def add(
+        self, state: State, tiles: Sequence[tuple[Values, Array | None]], channel: Values
+    ) -> State:
+        fields = [str(field) for field in range(self.fields)]
+        states = [[kept(tile[field], counted) for field in fields] for tile, counted in tiles]
+        return self.merge([*states, state], Across())
+
+    def merge(self, states: Sequence[State], across: Across) -> State:
+        return self.inner.merge(states, across)
+
+
 def kept(x: Array, where: Array | None) -> Array:
     """`x`, with zeros outside `where`."""
     return x if where is None else jnp.where(where, x, 0.0)
@@ -134,6 +159,9 @@ def run_with_xla(
     if sweep.reduction and sweep.finish:
         results = sweep.finish(sweep.reduction.whole(view, tensors, spread(channel)), channel)
     if sweep.apply:
+        if sweep.reduction and sweep.reduction.reads_channel:
+            # Otherwise XLA stores what both passes compute, which costs more than computing twice.
+            channel = lax.optimization_barrier(channel)
         values = sweep.apply(tensors, spread(channel | results))
         for name, dtype in sweep.out_types.items():
             outputs[name] = view.pack(values[name]) if dtype == bool else values[name].astype(dtype)

@@ -8,7 +8,7 @@ from jax import Array, lax
 
 BITS = 8  # Rows of a boolean tensor that share a byte.
 _WIDE_ROW = 64  # Elements that fill a 128-byte line in half precision.
-_SHORTEST_RUN = 16
+_LONG_ROW = 1024  # Elements beside which one partly used line costs little.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +50,7 @@ class View:
     @property
     def fold(self) -> int:
         """How many outer indices make one row, so that rows of few channels span whole lines."""
-        if self.inner > 1 or self.channels % _SHORTEST_RUN == 0:
+        if self.inner > 1 or self.channels in (16, 32) or self.channels >= _LONG_ROW:
             return 1
         return math.gcd(self.outer, _WIDE_ROW // math.gcd(self.channels, _WIDE_ROW))
 

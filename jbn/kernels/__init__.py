@@ -1,48 +1,14 @@
-"""Mosaic GPU kernels, and what they can run on. Pallas is imported only when one is lowered."""
-
-import concurrent.futures
-import contextlib
-import io
-from collections.abc import Callable, Sequence
-from typing import Any
+"""Mosaic GPU kernels, and what they take. Pallas is imported only when one is lowered."""
 
 import jax
 import numpy as np
 
 from jbn.formulas.sweep import Sweep, Values
 from jbn.formulas.view import View
+from jbn.kernels import hardware
 
 _OLDEST_JAX = (0, 11, 2)
-_HOPPER = 9
-_H100_CORES = 132
 _LONGEST_AXIS = 2**30  # Leaves room to index past the end in 32 bits.
-
-
-def _gpu() -> Any:
-    """The local GPU, or `None` when lowering for one that is elsewhere."""
-    try:
-        return jax.local_devices(backend="cuda")[0]
-    except RuntimeError:
-        return None
-
-
-def _generation() -> int:
-    gpu = _gpu()
-    return int(gpu.compute_capability.split(".")[0]) if gpu else _HOPPER
-
-
-def gpu_obstacle() -> str | None:
-    """Why this GPU cannot run the kernels."""
-    if _generation() < _HOPPER:
-        return f"kernels need a Hopper GPU or newer, got {_gpu().device_kind}"
-    return None
-
-
-def gpu_drawback() -> str | None:
-    """Why the kernels are not the default on this GPU."""
-    if _generation() != _HOPPER:
-        return f"kernels are tested on Hopper GPUs alone, got {_gpu().device_kind}"
-    return None
 
 
 def sweep_obstacle(view: View, tensors: Values) -> str | None:
@@ -62,39 +28,11 @@ def sweep_obstacle(view: View, tensors: Values) -> str | None:
     return None
 
 
-def run_sweep(sweep: Sweep, view: View, tensors: Values, channel: Values) -> tuple[Values, Values]:
+def run_sweep(
+    sweep: Sweep, view: View, tensors: Values, channel: Values, *, interpreted: bool
+) -> tuple[Values, Values]:
     """Returns the per-channel results and the output tensors, from kernels."""
-    from jbn.kernels import launch  # noqa: PLC0415
+    from jbn.kernels import runner  # noqa: PLC0415
 
-    gpu = _gpu()
-    return launch.run(sweep, view, tensors, channel, cores=gpu.core_count if gpu else _H100_CORES)
-
-
-def interpreted(
-    kernels: Callable[..., Sequence[jax.Array]], result_types: Sequence[Any]
-) -> Callable[..., Sequence[jax.Array]]:
-    """`kernels`, run on the host by Pallas's interpreter, which cannot be lowered in place."""
-    compiled = jax.jit(kernels)
-
-    def on_host(*args: np.ndarray) -> list[np.ndarray]:
-        from jax.experimental.pallas import mosaic_gpu as plgpu  # noqa: PLC0415
-
-        # The one inline operation is a memory fence, and the interpreter's memory needs none.
-        params = plgpu.InterpretGPUParams(detect_races=True, inline_mgpu="ignore")
-        with (
-            plgpu.force_gpu_interpret_mode(params),
-            contextlib.redirect_stdout(io.StringIO()) as log,
-        ):
-            results = [np.asarray(result) for result in compiled(*args)]
-        if "RACE DETECTED" in log.getvalue():  # jax 0.11.2 prints a race and goes on.
-            raise RuntimeError(log.getvalue()[:1000])
-        return results
-
-    shapes = [jax.ShapeDtypeStruct(t.shape, t.dtype) for t in result_types]
-
-    def in_new_thread(*args: jax.Array) -> list[np.ndarray]:
-        # The calling thread may hold a mesh or other context that the interpreter must not see.
-        with concurrent.futures.ThreadPoolExecutor(1) as pool:
-            return pool.submit(on_host, *map(np.asarray, args)).result()
-
-    return lambda *args: jax.pure_callback(in_new_thread, shapes, *args)
+    target = hardware.INTERPRETER if interpreted else hardware.local()
+    return runner.run(sweep, view, tensors, channel, target)

@@ -5,7 +5,7 @@ import dataclasses
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jbn.kernels.tiles import Span, Start, Tile
+from jbn.kernels.tiles import LANES, Span, Start, Tile, power_of_two_below
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +26,11 @@ class Matrix:
     def shape(self) -> tuple[int, int, int, int]:
         return self.rows, self.layers, self.planes, self.columns
 
+    def partials(self, parts: int) -> "Matrix":
+        """The matrix that holds `parts` values for each of these channels."""
+        rows, columns = (1, parts) if self.by_plane else (parts, self.columns)
+        return Matrix(rows, 1, self.planes, columns, self.by_plane)
+
     @property
     def channels(self) -> int:
         return self.planes if self.by_plane else self.columns
@@ -36,11 +41,21 @@ Place = tuple[Start, Start]  # Of a tile, down the rows and across the columns.
 
 @dataclasses.dataclass(frozen=True)
 class Grid:
-    """A *strip* is a plane, or one tile's width of columns. `parts` blocks share each strip.
+    """A *strip* is a plane, or one tile's width of columns. A *team* of blocks shares each strip.
 
     Their warpgroups, the *workers*, take its steps in turn. Where tiles do not divide the columns,
-    each block has two strips, so that it alone stores the overlap. `stashed` names the tensors
-    that stay in shared memory between the reduction and the map.
+    each team has two strips, so that the same worker stores both sides of the overlap.
+
+    Attributes:
+        matrix: The tensors' shape.
+        tile: What a worker loads at once.
+        rows: The tiles of a step, down the rows.
+        columns: The same across a plane, or else the strips of a team.
+        warpgroups: In each block.
+        parts: The blocks of a team.
+        loads_ahead: Whether a worker loads the next step before it works on this one.
+        streams: Whether the map asks the cache not to keep what it touches.
+        stashes: Whether the tensors stay in shared memory between the reduction and the map.
     """
 
     matrix: Matrix
@@ -49,7 +64,9 @@ class Grid:
     columns: Span
     warpgroups: int = 1
     parts: int = 1
-    stashed: tuple[str, ...] = ()
+    loads_ahead: bool = False
+    streams: bool = False
+    stashes: bool = False
 
     @classmethod
     def of(cls, matrix: Matrix, *, columns: int, vector: int, loads: int) -> "Grid":
@@ -62,15 +79,32 @@ class Grid:
         )
         return cls(matrix, tile, down, across)
 
-    def shared(self, *, warpgroups: int, parts: int) -> "Grid":
+    def over_partials(self, parts: int) -> "Grid":
+        """The grid on which each of these blocks reads all `parts` partial totals of its strips."""
+        if self.matrix.by_plane:
+            tile = Tile((1, min(LANES, power_of_two_below(parts))), (1, 1), 1)
+            columns = Span.of(parts, tile.columns, 4, stores=False)
+            return Grid(self.matrix.partials(parts), tile, Span(1, 1, 1), columns, self.warpgroups)
+        tile = self.tile.no_taller_than(parts)
+        tiles_each = -(-parts // (tile.rows * self.warpgroups))
+        rows = Span.of(parts, tile.rows, min(tiles_each, 16 // tile.vector), stores=False)
+        return Grid(self.matrix.partials(parts), tile, rows, self.columns, self.warpgroups)
+
+    def shared(self, warpgroups: int, *, parts: int) -> "Grid":
         """The same tiles for up to this many workers, each of which gets a step."""
-        warpgroups = min(warpgroups, self.steps)
+        # Merging a plane across warps takes a scratch buffer, of which a block has one.
+        across_warps = self.matrix.by_plane and self.tile.warps[1] > 1
+        warpgroups = 1 if across_warps else min(warpgroups, self.steps)
         parts = max(min(parts, self.steps // warpgroups), 1)
         return dataclasses.replace(self, warpgroups=warpgroups, parts=parts)
 
     @property
+    def clustered(self) -> bool:
+        """Whether each team is a cluster."""
+        return self.stashes and self.parts > 1
+
+    @property
     def teams(self) -> int:
-        """How many sets of `parts` blocks there are."""
         return self.matrix.planes if self.matrix.by_plane else self.columns.steps
 
     @property
@@ -97,7 +131,11 @@ class Grid:
 
     def strips(self, team: Array) -> list[Array]:
         """A team's strips, each as its plane or its first column."""
-        return [team] if self.matrix.by_plane else [start.base + start.offset for start in self.columns.tiles(team)]
+        return (
+            [team]
+            if self.matrix.by_plane
+            else [start.base + start.offset for start in self.columns.tiles(team)]
+        )
 
     def places(self, strip: Array, step: Array) -> list[Place]:
         if self.matrix.by_plane:

@@ -1,105 +1,128 @@
-"""Runs a sweep as one, two or three launches."""
+"""The kernel that runs a sweep or part of one: reduce, finish and map, or any run of those."""
+
+import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jbn.formulas.sweep import Across, State, Sweep, Values
-from jbn.formulas.view import BITS, View
-from jbn.kernels import schedule
-from jbn.kernels.grid import Grid, Matrix
-from jbn.kernels.sweep import Refs, launch
+from jbn.formulas.sweep import State, Sweep, Values
+from jbn.kernels import substitutes
+from jbn.kernels.grid import Grid
+from jbn.kernels.merging import CLUSTER_AXIS, ColumnMerger, PlaneMerger
+from jbn.kernels.worker import Refs, Worker, stash_types
 
-
-def _floats(*shape: int) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(shape, jnp.float32)
-
-
-def _packed_shape(matrix: Matrix) -> tuple[int, ...]:
-    return matrix.rows, 1, matrix.planes, matrix.columns
-
-
-def _as_matrix(tensor: Array, view: View, matrix: Matrix) -> Array:
-    if tensor.dtype == jnp.uint8:
-        return tensor.reshape(_packed_shape(matrix))
-    if tensor.dtype == bool:
-        tensor = jnp.broadcast_to(tensor, view.shape).astype(jnp.int8)
-    return tensor.reshape(matrix.shape)
+_PARAMS = plgpu.CompilerParams(
+    lowering_semantics=plgpu.LoweringSemantics.Lane,
+    # Threads read nothing that they wrote, except across the mergers' barriers.
+    unsafe_no_auto_barriers=True,
+)
 
 
-def _by_column(channel: Values, view: View, matrix: Matrix) -> dict[tuple[str, ...], Array]:
-    """Stacks of per-channel values, repeated where a channel has several columns."""
-    if matrix.channels == view.channels or not channel:
-        return {(name,): vector.reshape(1, -1) for name, vector in channel.items()}
-    # As one stack, they take one launch to repeat.
-    stack = jnp.stack(list(channel.values())).reshape(len(channel), 1, view.channels, 1)
-    repeated = jnp.broadcast_to(stack, (len(channel), view.fold, view.channels, view.inner))
-    return {tuple(channel): repeated.reshape(len(channel), -1)}
+@dataclasses.dataclass(frozen=True)
+class Launch:
+    """One launch. It reduces `ins["reduced"]`, and maps `ins["mapped"]` to `outs["outputs"]`.
 
+    With `sweep.finish` it stores `outs["results"]`, and without, each block's `outs["partials"]`.
+    `ins["channel"]` holds stacks of per-channel vectors by their names.
 
-def _partials_type(sweep: Sweep, writer: Grid, rows_per_read: int) -> list[jax.ShapeDtypeStruct]:
-    assert sweep.reduction
-    matrix, rows = writer.matrix, -(-writer.parts // rows_per_read) * rows_per_read
-    columns = writer.tile.columns if matrix.by_plane else matrix.columns
-    return [_floats(rows, matrix.planes, columns)] * sweep.reduction.fields
+    Attributes:
+        sweep: The formulas.
+        grid: The blocks, and the tiles of the last phase.
+        reducing: The tiles of the reduction, if they differ. Each block reduces all of its strip.
+    """
 
+    sweep: Sweep
+    grid: Grid
+    reducing: Grid | None = None
 
-def _finish_with_xla(sweep: Sweep, view: View, partials: State, channel: Values) -> Values:
-    """Merges the columns of each channel too, which no one block can see."""
-    reduction = sweep.reduction
-    assert reduction and sweep.finish
-    fields = tuple(field.reshape(-1, view.channels, view.inner) for field in partials)
-    zeros = (jnp.float32(0),) * reduction.fields
-    # Pairwise, since the several rounds of a merge along axes would each be a launch.
-    totals = lax.reduce(fields, zeros, lambda *two: tuple(reduction.merge(two, Across())), (0, 2))
-    return sweep.finish([total.reshape(view.feature_shape) for total in totals], channel)
+    @property
+    def _merger(self) -> type[PlaneMerger] | type[ColumnMerger]:
+        return PlaneMerger if self.grid.matrix.by_plane else ColumnMerger
 
+    def _scratch_types(self, ins: Refs, outs: Refs) -> Refs:
+        if not self.sweep.reduction:
+            return {}
+        shared = len(outs["results"]) if self.sweep.apply else 0
+        fields = self.sweep.reduction.fields
+        scratch = self._merger.scratch_types(self.reducing or self.grid, fields, shared)
+        return scratch | {
+            "stash": stash_types(self.grid, ins["reduced"]) if self.grid.stashes else None
+        }
 
-def run(
-    sweep: Sweep, view: View, tensors: Values, channel: Values, *, cores: int
-) -> tuple[Values, Values]:
-    """Returns the per-channel results and the output tensors."""
-    packs = bool in sweep.out_types.values() or any(t.dtype == jnp.uint8 for t in tensors.values())
-    plan = schedule.choose(sweep, view, tensors, BITS if packs else 1, cores)
-    matrix = plan.matrix
-    tensors = {name: _as_matrix(tensor, view, matrix) for name, tensor in tensors.items()}
-    output_types = {
-        name: jax.ShapeDtypeStruct(_packed_shape(matrix), jnp.uint8)
-        if dtype == bool
-        else jax.ShapeDtypeStruct(matrix.shape, dtype)
-        for name, dtype in sweep.out_types.items()
-    }
+    def _run_strip(self, strip: Array, part: Array, ins: Refs, outs: Refs, scratch: Refs) -> None:
+        sweep, grid, warpgroup = self.sweep, self.grid, lax.axis_index("warpgroup")
+        vectors = {
+            name: stack.at[number]
+            for names, stack in ins["channel"].items()
+            for number, name in enumerate(names)
+        }
+        own = strip if grid.matrix.by_plane else pl.ds(strip, grid.tile.columns)
+        channel = {name: grid.tile.load(vector.at[own]) for name, vector in vectors.items()}
+        mapper = Worker(grid, ins["mapped"], scratch.get("stash"), strip, part, warpgroup)
+        if not sweep.reduction:
+            assert sweep.apply
+            mapper.map(sweep.apply, channel, outs["outputs"], mapper.load(0, again=True))
+            return
 
-    def start(part: Sweep, grid: Grid, ins: Refs, outs: Refs, parts_given: int = 0) -> Refs:
-        ins = {"tensors": tensors, "channel": _by_column(channel, view, matrix)} | ins
-        return launch(part, grid, ins, {"results": {}, "outputs": {}} | outs, parts_given)
+        reducer = dataclasses.replace(mapper, tensors=ins["reduced"])
+        if self.reducing:
+            reducer = dataclasses.replace(reducer, grid=self.reducing, part=0)
+        shared = list(outs["results"]) if sweep.apply else []
+        merger = self._merger(sweep.reduction, reducer.grid, shared, strip, warpgroup, scratch)
+        inputs = {name: merger.load(vector) for name, vector in vectors.items()}
 
-    found: Refs = {"results": {}, "outputs": {}}
-    if plan.reduce:
-        assert sweep.reduction and sweep.finish
-        totals = [_floats(*view.feature_shape)] * sweep.reduction.fields
-        names = jax.eval_shape(sweep.finish, totals, channel)
-        wanted: Refs = {"results": dict.fromkeys(names, _floats(view.channels))}
-        if not plan.map:
-            wanted["outputs"] = output_types
-        if plan.finish is plan.reduce:
-            if plan.reduce.parts > 1:
-                wanted["partials"] = _partials_type(sweep, plan.reduce, plan.reduce.tile.rows)
-            found = start(sweep, plan.reduce, {}, wanted)
-        else:
-            rows_per_read = plan.finish.tile.rows if plan.finish else 1
-            partials_type = _partials_type(sweep, plan.reduce, rows_per_read)
-            ins: Refs = {} if sweep.reduction.reads_channel else {"channel": {}}
-            partials = start(sweep, plan.reduce, ins, {"partials": partials_type})["partials"]
-            if plan.finish:
-                found = start(sweep, plan.finish, {"partials": partials}, wanted, plan.reduce.parts)
-            else:
-                found["results"] = _finish_with_xla(sweep, view, partials, channel)
-    results = {name: v.reshape(view.feature_shape) for name, v in found["results"].items()}
-    if plan.map:
-        ins = {"channel": _by_column(channel | results, view, matrix)}
-        found = start(sweep.mapping_part, plan.map, ins, {"outputs": output_types})
-    return results, {
-        name: output.reshape((-1, view.row_length) if output.dtype == jnp.uint8 else view.shape)
-        for name, output in found["outputs"].items()
-    }
+        def finish(totals: State) -> Values:
+            if not sweep.finish:
+                for partials, total in zip(outs["partials"], totals, strict=True):
+                    merger.store_partial(partials, part, total)
+                return {}
+            values: Values = substitutes.call(sweep.finish, totals, inputs)
+
+            @pl.when(part == 0)
+            def _() -> None:
+                for name, vector in outs["results"].items():
+                    merger.store(vector, values[name])
+
+            return values
+
+        merger.publish(reducer.reduce(sweep.reduction, channel))
+        first = mapper.load(0, again=True)  # In flight while the totals are merged.
+        channel |= merger.finish(finish, grid.tile)
+        if sweep.apply:
+            mapper.map(sweep.apply, channel, outs["outputs"], first)
+        merger.leave()
+
+    def __call__(self, ins: Refs, outs: Refs) -> Refs:
+        """Returns arrays of the types in `outs`."""
+        sweep, grid = self.sweep, self.grid
+        ins = {"reduced": {}, "mapped": {}} | ins
+        outs = {"results": {}, "outputs": {}} | outs
+        groups = (ins, outs, [self._scratch_types(ins, outs)] * grid.strips_per_team)
+        leaves, trees = zip(*map(jax.tree.flatten, groups), strict=True)
+
+        def body(*refs: Any) -> None:
+            in_refs, out_refs, scratches = jax.tree_util.treedef_tuple(trees).unflatten(refs)
+            block, teams = lax.axis_index("block"), jnp.int32(grid.teams)
+            part = lax.axis_index(CLUSTER_AXIS) if grid.clustered else lax.div(block, teams)
+            for strip, scratch in zip(grid.strips(lax.rem(block, teams)), scratches, strict=True):
+                self._run_strip(strip, part, in_refs, out_refs, scratch)
+
+        phases = {"reduce": sweep.reduction, "finish": sweep.finish, "map": sweep.apply}
+        body.__name__ = "_".join(["jbn", *(name for name, runs in phases.items() if runs)])
+        arrays = plgpu.kernel(
+            body,
+            out_type=leaves[1],
+            scratch_types=leaves[2],
+            grid=(grid.teams * (1 if grid.clustered else grid.parts),),
+            grid_names=("block",),
+            cluster=(grid.parts,) if grid.clustered else (),
+            cluster_names=(CLUSTER_AXIS,) if grid.clustered else (),
+            num_threads=grid.warpgroups,
+            thread_name="warpgroup",
+            compiler_params=_PARAMS,
+        )(*leaves[0])
+        return dict(trees[1].unflatten(arrays))

@@ -1,18 +1,34 @@
-"""Chooses the launches and tiles for a sweep."""
+"""Chooses a sweep's launches and tiles, by rules on its sizes."""
 
 import dataclasses
+import math
+from collections.abc import Sequence
+
+import numpy as np
 
 from jbn.formulas.sweep import Sweep, Values
-from jbn.formulas.view import View
+from jbn.formulas.view import BITS, View
 from jbn.kernels.grid import Grid, Matrix
+from jbn.kernels.hardware import Hardware
+from jbn.kernels.tiles import LANES, WARPS, WORD_BYTES, power_of_two_below, power_of_two_in
+
+_VECTOR = 4  # Wider ones load no faster, and double the per-channel values in registers.
+_WARPGROUPS = 4  # Fills a core, at 128 registers a thread.
+_STEP_BYTES = 64  # A thread's loads in a step. A loop keeps two steps in flight.
+_LONE_STEP = 16  # A thread's elements of each tensor, in a block that takes one step and goes.
+_MOST_STEP_BYTES = 128
+_MOST_TURNS = 512  # Bounds the rounding error of a thread's running sums.
+_STASH_BYTES = 52 << 10  # Four such blocks share a core, and hide each other's waits.
+_MOST_STASH_BYTES = 220 << 10
+_MOST_BARRIERS = 32
 
 
 @dataclasses.dataclass(frozen=True)
 class Schedule:
-    """The grid of each phase's launch.
+    """The grid of each launch.
 
-    `finish` may be `reduce` itself, for one launch, or `None` to leave it to XLA. Without `map`,
-    the launch that finishes also maps.
+    With `reduce` alone, one launch does everything. With `map` too, each of its blocks finishes
+    the partial totals for itself, unless a launch in between does so once, on `finish`.
     """
 
     matrix: Matrix
@@ -21,25 +37,90 @@ class Schedule:
     map: Grid | None = None
 
 
-def matrix_of(view: View, layers: int, by_plane: bool) -> Matrix:
-    if by_plane:
-        return Matrix(view.rows // layers, layers, view.channels, view.inner, by_plane)
-    return Matrix(view.rows // layers, layers, 1, view.row_length, by_plane)
+def _matrix(sweep: Sweep, view: View, tensors: Values) -> Matrix:
+    packs = bool in sweep.out_types.values() or any(t.dtype == np.uint8 for t in tensors.values())
+    layers = BITS if packs else 1
+    if view.inner >= LANES:
+        return Matrix(view.rows // layers, layers, view.channels, view.inner, by_plane=True)
+    return Matrix(view.rows // layers, layers, 1, view.row_length, by_plane=False)
 
 
-def choose(sweep: Sweep, view: View, tensors: Values, layers: int, cores: int) -> Schedule:
-    matrix = matrix_of(view, layers, view.inner >= 32)
-    base = Grid.of(matrix, columns=64, vector=4, loads=8)
-    mapping = base.shared(warpgroups=1, parts=base.steps) if sweep.apply else None
+def _register_bytes(grid: Grid, itemsizes: Sequence[int]) -> int:
+    """What a thread holds of one step."""
+    each = sum(max(grid.tile.vector * size, WORD_BYTES) for size in itemsizes)
+    return each * grid.places_per_step * grid.matrix.layers
+
+
+def _tiled(matrix: Matrix, itemsizes: Sequence[int], columns: int, step_bytes: int) -> Grid:
+    """A grid whose steps load about `step_bytes` a thread."""
+    vector = min(_VECTOR, power_of_two_in(matrix.columns))
+    while True:
+        each = sum(max(vector * size, WORD_BYTES) for size in itemsizes)
+        grid = Grid.of(matrix, columns=columns, vector=vector, loads=max(step_bytes // each, 1))
+        held = _register_bytes(grid, itemsizes)
+        if held <= _MOST_STEP_BYTES or vector * max(itemsizes) <= WORD_BYTES:
+            return dataclasses.replace(grid, loads_ahead=held <= _MOST_STEP_BYTES)
+        vector //= 2
+
+
+def _finishing(view: View, reduce: Grid) -> Grid:
+    """The grid that merges the partial totals of `reduce`, and each channel's columns too."""
+    matrix = reduce.matrix.partials(reduce.parts)
+    if matrix.channels != view.channels:
+        shape = (view.channels, view.inner) if view.inner > 1 else (1, view.channels)
+        matrix = Matrix(reduce.parts * view.fold, 1, *shape, by_plane=view.inner > 1)
+    return Grid.of(matrix, columns=8, vector=_VECTOR, loads=2).shared(_WARPGROUPS, parts=1)
+
+
+def _stashing(matrix: Matrix, tensors: Values, hardware: Hardware) -> Grid | None:
+    """A grid whose clusters each hold one plane in shared memory, and so read it only once."""
+    itemsizes = [tensor.dtype.itemsize for tensor in tensors.values()]
+    grid = Grid.of(matrix, columns=64, vector=_VECTOR, loads=8)
+    # The copy engine needs rows that start on 16 bytes, and tiles that start on 128.
+    if matrix.columns * min(itemsizes) % 16 or grid.tile.warps != (WARPS, 1):
+        return None
+    element_bytes = sum(
+        1 if t.dtype == np.uint8 else t.dtype.itemsize * matrix.layers for t in tensors.values()
+    )
+    turn_bytes = element_bytes * grid.places_per_step * math.prod(grid.tile.shape)
+    for parts in (1 << n for n in range(hardware.largest_cluster.bit_length())):
+        grid = grid.shared(1, parts=parts)
+        if grid.turns * turn_bytes <= _STASH_BYTES and grid.teams * parts >= 2 * hardware.cores:
+            break
+    fits = grid.turns * turn_bytes <= _MOST_STASH_BYTES and grid.turns <= _MOST_BARRIERS
+    # A few planes that leave most cores idle are faster in two launches.
+    busy = grid.teams * grid.parts >= hardware.cores // 2 or grid.turns <= 2
+    return dataclasses.replace(grid, stashes=True) if fits and busy else None
+
+
+def choose(sweep: Sweep, view: View, tensors: Values, hardware: Hardware) -> Schedule:
+    matrix = _matrix(sweep, view, tensors)
+    itemsizes = [t.dtype.itemsize for t in tensors.values() if t.dtype != np.uint8]
+    cached = math.prod(view.shape) * max(itemsizes) <= hardware.cached_bytes
+    # Memory favours wide strips, but they leave more partial totals for each block to merge.
+    wide = (
+        not matrix.by_plane and matrix.columns % 128 == 0 and (matrix.columns >= 1024 or not cached)
+    )
+    columns = 128 if wide else 64
+    # Many short blocks balance the cores better than a few long ones.
+    lone = _tiled(matrix, itemsizes, columns, _LONE_STEP * sum(itemsizes))
+    mapping = lone.shared(1, parts=lone.steps) if sweep.apply else None
     if not sweep.reduction:
         return Schedule(matrix, map=mapping)
-    grid = base.shared(warpgroups=4, parts=min(32, max(1, cores // base.teams)))
-    if matrix.channels != view.channels:
-        return Schedule(matrix, grid, None, mapping)
-    if grid.parts == 1 or (grid.parts <= 8 and grid.strips_per_team == 1):
-        return Schedule(matrix, grid, grid)
-    return Schedule(
-        matrix,
-        grid,
-        grid if False else dataclasses.replace(grid, **({} if sweep.apply else {"parts": 1})),
-    )
+    if sweep.apply and matrix.by_plane and (stashing := _stashing(matrix, tensors, hardware)):
+        return Schedule(matrix, stashing)
+
+    grid = _tiled(matrix, itemsizes, columns, _STEP_BYTES if cached else _MOST_STEP_BYTES)
+    warpgroups = _WARPGROUPS if grid.teams <= hardware.cores else _WARPGROUPS // 2
+    warpgroups = grid.shared(warpgroups, parts=1).warpgroups
+    blocks = hardware.cores * (_WARPGROUPS // power_of_two_below(warpgroups))
+    parts = 1 if grid.steps <= 2 * warpgroups else blocks // grid.teams
+    grid = grid.shared(warpgroups, parts=max(parts, -(-grid.steps // (warpgroups * _MOST_TURNS))))
+    streaming = dataclasses.replace(grid, streams=cached and hardware.has_cache_hints)
+    if matrix.channels == view.channels and grid.parts == 1:
+        return Schedule(matrix, streaming)
+    if matrix.channels == view.channels and sweep.apply and cached:
+        return Schedule(matrix, grid, map=streaming)
+    if mapping:
+        mapping = dataclasses.replace(mapping, streams=streaming.streams)
+    return Schedule(matrix, grid, _finishing(view, grid), mapping)

@@ -16,6 +16,7 @@ _ERFC_SERIES = (
     -1.79914206, 1.49187883, -0.563989465, 0.0805611313,
 )  # fmt: skip
 _EXPM1_SERIES = (1.0, 1 / 2, 1 / 6, 1 / 24, 1 / 120, 1 / 720)
+_LOG1P_SERIES = (1.0, -1 / 2, 1 / 3, -1 / 4, 1 / 5, -1 / 6, 1 / 7)
 
 
 def _polynomial(series: Sequence[float], x: Array) -> Array:
@@ -28,9 +29,7 @@ def _expm1(x: Array) -> Array:
 
 
 def _log1p(x: Array) -> Array:
-    # Near zero, the second term gives back what rounding took from `1 + x`.
-    rounded = 1 + x
-    return jnp.log(rounded) + jnp.where(jnp.abs(x) < 0.25, (x - (rounded - 1)) * (1 - x), 0.0)
+    return jnp.where(jnp.abs(x) < 0.125, x * _polynomial(_LOG1P_SERIES, x), jnp.log(1 + x))
 
 
 def _erfc(x: Array) -> Array:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ from jbn.formulas.sweep import Across
 
 LANES, WARPS = 32, 4
 THREADS = LANES * WARPS
+WORD_BYTES = 4
 
 
 def power_of_two_below(n: int) -> int:
@@ -20,33 +22,53 @@ def power_of_two_below(n: int) -> int:
     return 1 << max(n.bit_length() - 1, 0)
 
 
+def power_of_two_in(n: int) -> int:
+    """The largest power of two that divides `n`."""
+    return n & -n
+
+
 @dataclasses.dataclass(frozen=True)
 class Tile:
-    """A warpgroup's `rows` by `across` threads, each holding `vector` adjacent columns.
+    """A matrix in a warpgroup's registers. Threads that it leaves over repeat the others' work.
 
-    In a tile of under 128 threads, the spare threads repeat the others' work.
+    Attributes:
+        lanes: How a warp's lanes lie, down the rows and across the columns.
+        warps: The same for the warps: (4, 1), (1, 4) or (1, 1).
+        vector: Adjacent columns in each thread.
+        repeats: How often all that repeats, down and across.
     """
 
-    rows: int
-    across: int
+    lanes: tuple[int, int]
+    warps: tuple[int, int]
     vector: int
+    repeats: tuple[int, int] = (1, 1)
 
     @classmethod
     def within(cls, rows: int, columns: int, *, wanted_columns: int, vector: int) -> "Tile":
         """A tile no larger than `rows` by `columns`, whose vectors stay aligned in every row."""
-        vector = min(vector, columns & -columns)
-        widest = min(power_of_two_below(columns // vector), THREADS)
-        across = min(widest, LANES, max(wanted_columns // vector, 1))
-        down = min(power_of_two_below(rows), THREADS // across)
-        across = min(widest, THREADS // down)  # Few rows leave threads for more columns.
-        if down * across == THREADS:
-            return cls(down, across, vector)
-        across = min(across, LANES)  # Too small for four warps, so size it for one.
-        return cls(min(down, LANES // across), across, vector)
+        vector = min(vector, power_of_two_in(columns))
+        tallest, widest = power_of_two_below(rows), power_of_two_below(columns // vector)
+        # Few rows leave threads for more columns.
+        across = min(widest, LANES, max(wanted_columns // vector, THREADS // tallest, 1))
+        lanes = (min(tallest, LANES // across), across)
+        if tallest >= WARPS * lanes[0]:
+            return cls(lanes, (WARPS, 1), vector)
+        return cls(lanes, (1, WARPS) if widest >= WARPS * across else (1, 1), vector)
+
+    def no_taller_than(self, rows: int) -> "Tile":
+        """A tile of the same columns."""
+        if rows >= self.rows:
+            return self
+        lanes = (min(self.lanes[0], power_of_two_below(rows)), self.lanes[1])
+        return Tile(lanes, (1, self.warps[1]), self.vector)
+
+    @property
+    def rows(self) -> int:
+        return self.repeats[0] * self.warps[0] * self.lanes[0]
 
     @property
     def columns(self) -> int:
-        return self.across * self.vector
+        return self.repeats[1] * self.warps[1] * self.lanes[1] * self.vector
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -54,19 +76,17 @@ class Tile:
 
     @functools.cached_property
     def layout(self) -> Any:
-        threads = self.rows * self.across
-        warps = WARPS if threads == THREADS else 1
-        warps_down = warps if self.across <= LANES else 1
-        warp_tile = (self.rows // warps_down, self.columns * warps_down // warps)
+        warp_tile = (self.lanes[0], self.lanes[1] * self.vector)
+        group_tile = (self.warps[0] * warp_tile[0], self.warps[1] * warp_tile[1])
 
         def repeated(times: int) -> tuple[Any, ...]:
             return (plgpu.Replicated(times),) if times > 1 else ()
 
-        # Tiled, the axes are (warp row, warp column, lane row, lane column, vector).
+        # Tiled, the axes end in (warp row, warp column, lane row, lane column, vector).
         layout = mgpu.TiledLayout(
-            plgpu.Tiling((self.shape, warp_tile, (self.vector,))),
-            (*repeated(WARPS // warps), -5, -4),
-            (*repeated(LANES * warps // threads), -3, -2),
+            plgpu.Tiling((group_tile, warp_tile, (self.vector,))),
+            (*repeated(WARPS // math.prod(self.warps)), -5, -4),
+            (*repeated(LANES // math.prod(self.lanes)), -3, -2),
             -1,
             _check_canonical=False,
         ).canonicalize()
@@ -75,27 +95,35 @@ class Tile:
         )
 
     def load(self, ref: Any) -> Array:
-        return plgpu.load(ref, layout=self.layout, optimized=False)
+        """Loads a tile, a value for each of its columns, or a scalar."""
+        if not ref.shape:
+            return ref[...]
+        layout = self.layout if len(ref.shape) == 2 else self.layout.reduce(0)
+        return plgpu.load(ref, layout=layout, optimized=False)
 
-    def load_row(self, ref: Any) -> Array:
-        """One value for each column."""
-        return plgpu.load(ref, layout=self.layout.reduce(0), optimized=False)
-
-    def spread(self, row: Array) -> Array:
-        """Repeats one value for each column, or one scalar, over the tile."""
-        repeated = lax.broadcast_in_dim(row, self.shape, (1,) if jnp.ndim(row) else ())
-        return plgpu.layout_cast(repeated, self.layout)
+    def spread(self, values: Array, along: int = 0) -> Array:
+        """Repeats a scalar over the tile, or a vector `along` one axis of it."""
+        kept_axes = (1 - along,) if jnp.ndim(values) else ()
+        return plgpu.layout_cast(lax.broadcast_in_dim(values, self.shape, kept_axes), self.layout)
 
     def indices(self, axis: int) -> Array:
         return plgpu.broadcasted_iota(jnp.int32, self.shape, axis, layout=self.layout)
 
-    def reductions(self, *, columns_too: bool) -> Across:
-        """Reductions down the rows, and perhaps on to a scalar."""
+    def across(self, *axes: int) -> Across:
+        """Reductions along one axis or both."""
 
         def over(reduce: Any) -> Any:
-            return lambda x: reduce(reduce(x, (0,)), (0,)) if columns_too else reduce(x, (0,))
+            return lambda x: functools.reduce(lambda x, axis: reduce(x, (axis,)), axes[::-1], x)
 
-        return Across(over(lax.reduce_sum), over(lax.reduce_max), self.spread)
+        spread = functools.partial(self.spread, along=axes[0])
+        return Across(over(lax.reduce_sum), over(lax.reduce_max), spread)
+
+
+def store(ref: Any, value: Array) -> None:
+    if value.size == 1:  # Mosaic stores a single element only as a scalar.
+        while value.ndim:
+            ref, value = ref.at[0], lax.reduce_max(value, (0,))
+    ref[...] = value.astype(ref.dtype)
 
 
 class Start(NamedTuple):
@@ -123,9 +151,9 @@ class Span:
     unroll: int
 
     @classmethod
-    def of(cls, size: int, tile: int, wanted_unroll: int) -> "Span":
+    def of(cls, size: int, tile: int, wanted_unroll: int, *, stores: bool = True) -> "Span":
         tiles = -(-size // tile)
-        steps = -(-tiles // max(wanted_unroll, 2 if size % tile else 1))
+        steps = -(-tiles // max(wanted_unroll, 2 if stores and size % tile else 1))
         # An exact fit needs no masks, and is worth a somewhat shorter step.
         exact = (u for u in range(wanted_unroll, wanted_unroll * 2 // 3, -1) if tiles % u == 0)
         unroll = -(-tiles // steps)

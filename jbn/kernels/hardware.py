@@ -1,0 +1,63 @@
+"""What the kernels need to know about the GPU, and which GPUs they suit."""
+
+import dataclasses
+from typing import Any
+
+import jax
+
+_HOPPER = 9
+
+
+@dataclasses.dataclass(frozen=True)
+class Hardware:
+    """The defaults describe an H100 or H200.
+
+    Attributes:
+        cores: Streaming multiprocessors.
+        largest_cluster: Blocks that can read each other's shared memory.
+        cached_bytes: The size of tensor up to which the L2 cache is worth planning for.
+        has_cache_hints: Whether loads and stores can carry them.
+    """
+
+    cores: int = 132
+    largest_cluster: int = 16
+    cached_bytes: int = 64 << 20
+    has_cache_hints: bool = True
+
+
+INTERPRETER = Hardware(largest_cluster=1, has_cache_hints=False)
+
+
+def _gpu() -> Any:
+    """The local GPU, or `None` when lowering for one that is elsewhere."""
+    try:
+        return jax.local_devices(backend="cuda")[0]
+    except RuntimeError:
+        return None
+
+
+def _generation() -> int:
+    gpu = _gpu()
+    return int(gpu.compute_capability.split(".")[0]) if gpu else _HOPPER
+
+
+def local() -> Hardware:
+    gpu, full = _gpu(), Hardware()
+    if gpu is None or gpu.core_count == full.cores:
+        return full
+    # CUDA promises clusters of 8. Those of 16 need the large groups of cores of a whole chip.
+    return Hardware(cores=gpu.core_count, largest_cluster=8)
+
+
+def obstacle() -> str | None:
+    """Why this GPU cannot run the kernels."""
+    if _generation() < _HOPPER:
+        return f"kernels need a Hopper GPU or newer, got {_gpu().device_kind}"
+    return None
+
+
+def drawback() -> str | None:
+    """Why the kernels are not the default on this GPU."""
+    if _generation() != _HOPPER:
+        return f"kernels are tested on Hopper GPUs alone, got {_gpu().device_kind}"
+    return None

@@ -1,0 +1,108 @@
+"""Runs a sweep as the one, two or three launches of its schedule."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jbn.formulas.sweep import Merging, Sweep, Values
+from jbn.formulas.view import View
+from jbn.kernels import schedule
+from jbn.kernels.grid import Grid, Matrix
+from jbn.kernels.hardware import Hardware
+from jbn.kernels.launch import Launch
+from jbn.kernels.worker import Refs
+
+
+def _floats(*shape: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, jnp.float32)
+
+
+def _stored_type(dtype: Any, matrix: Matrix) -> jax.ShapeDtypeStruct:
+    if dtype in (bool, jnp.uint8):
+        return jax.ShapeDtypeStruct(dataclasses.replace(matrix, layers=1).shape, jnp.uint8)
+    return jax.ShapeDtypeStruct(matrix.shape, dtype)
+
+
+def _mask_bytes(mask: Array, view: View, plan: schedule.Schedule) -> Array:
+    """The mask as a matrix. One that is the same for all channels covers a single strip."""
+    matrix, mask = plan.matrix, mask.astype(jnp.int8)
+    mask = mask.reshape((1,) * (len(view.shape) - mask.ndim) + mask.shape)
+    if matrix.channels != view.channels or any(mask.shape[axis] > 1 for axis in view.axes):
+        return jnp.broadcast_to(mask, view.shape).reshape(matrix.shape)
+    one_channel = [1 if axis in view.axes else size for axis, size in enumerate(view.shape)]
+    mask = jnp.broadcast_to(mask, one_channel).reshape(matrix.rows, matrix.layers, 1, -1)
+    if matrix.by_plane:
+        return mask
+    columns = max(grid.tile.columns for grid in (plan.reduce, plan.map) if grid)
+    return jnp.broadcast_to(mask, (*mask.shape[:3], columns))
+
+
+def _by_column(channel: Values, view: View, matrix: Matrix) -> dict[tuple[str, ...], Array]:
+    """Stacks of per-channel values, repeated where a channel has several columns."""
+    if matrix.channels == view.channels or not channel:
+        return {(name,): vector.reshape(1, -1) for name, vector in channel.items()}
+    # As one stack, they take one launch to repeat.
+    stack = jnp.stack(list(channel.values())).reshape(len(channel), 1, view.channels, 1)
+    repeated = jnp.broadcast_to(stack, (len(channel), view.fold, view.channels, view.inner))
+    return {tuple(channel): repeated.reshape(len(channel), -1)}
+
+
+def _partial_totals(sweep: Sweep, view: View, grid: Grid, tensors: Values, channel: Values) -> Any:
+    assert sweep.reduction
+    fields = [_floats(*grid.matrix.partials(grid.parts).shape)] * sweep.reduction.fields
+    vectors = _by_column(channel if sweep.reduction.reads_channel else {}, view, grid.matrix)
+    launch = Launch(Sweep(sweep.reduction), grid)
+    return launch({"reduced": tensors, "channel": vectors}, {"partials": fields})["partials"]
+
+
+def _finish(
+    sweep: Sweep, view: View, plan: schedule.Schedule, tensors: Values, channel: Values, outs: Refs
+) -> Refs:
+    """Runs every launch up to the one that finishes, which also maps unless another will."""
+    assert sweep.reduction and sweep.finish and plan.reduce
+    totals = [_floats(*view.feature_shape)] * sweep.reduction.fields
+    results = dict.fromkeys(jax.eval_shape(sweep.finish, totals, channel), _floats(view.channels))
+    ins: Refs = {"reduced": tensors, "mapped": tensors}
+    launch = Launch(sweep, plan.reduce)
+    if plan.finish or plan.map:
+        partials = _partial_totals(sweep, view, plan.reduce, tensors, channel)
+        merging = dataclasses.replace(sweep, reduction=Merging(sweep.reduction))
+        if plan.finish:
+            launch = Launch(merging.reducing_part, plan.finish)
+        elif plan.map:
+            launch = Launch(merging, plan.map, plan.map.over_partials(plan.reduce.parts))
+        shape = (launch.reducing or launch.grid).matrix.shape
+        ins["reduced"] = {str(field): total.reshape(shape) for field, total in enumerate(partials)}
+    if not launch.sweep.apply:
+        ins["mapped"], outs = {}, {}
+    ins["channel"] = _by_column(channel, view, launch.grid.matrix)
+    return launch(ins, outs | {"results": results})
+
+
+def run(
+    sweep: Sweep, view: View, tensors: Values, channel: Values, hardware: Hardware
+) -> tuple[Values, Values]:
+    """Returns the per-channel results and the output tensors."""
+    plan = schedule.choose(sweep, view, tensors, hardware)
+    matrix = plan.matrix
+    tensors = {
+        name: _mask_bytes(tensor, view, plan)
+        if tensor.dtype == bool
+        else tensor.reshape(_stored_type(tensor.dtype, matrix).shape)
+        for name, tensor in tensors.items()
+    }
+    outs = {"outputs": {k: _stored_type(dtype, matrix) for k, dtype in sweep.out_types.items()}}
+    found: Refs = {"results": {}, "outputs": {}}
+    if sweep.reduction:
+        found = _finish(sweep, view, plan, tensors, channel, outs)
+    results = {name: v.reshape(view.feature_shape) for name, v in found["results"].items()}
+    if plan.map and not found["outputs"]:
+        ins = {"mapped": tensors, "channel": _by_column(channel | results, view, matrix)}
+        found = Launch(sweep.mapping_part, plan.map)(ins, outs)
+    return results, {
+        name: output.reshape((-1, view.row_length) if output.dtype == jnp.uint8 else view.shape)
+        for name, output in found["outputs"].items()
+    }

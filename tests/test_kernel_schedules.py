@@ -1,0 +1,202 @@
+"""Every way of launching the kernels, held to the reference on tiles that overhang."""
+
+import contextlib
+import dataclasses
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import HAS_HOPPER, HAS_KERNELS, check, normal, operations, train, train_inputs
+
+import jbn
+from jbn.testing import interpret_kernels
+
+if not HAS_KERNELS:
+    pytest.skip("kernels need jax 0.11.2 or newer", allow_module_level=True)
+
+from jbn.kernels import hardware, schedule
+from jbn.kernels.tiles import Span
+
+pytestmark = pytest.mark.kernels
+slow, gpu = pytest.mark.slow, pytest.mark.gpu
+mosaic = operations("mosaic")
+
+
+def kind(plan):
+    by = "plane" if plan.matrix.by_plane else "column"
+    if plan.reduce.stashes:
+        return "cluster" if plan.reduce.clustered else "stash"
+    return f"{1 + bool(plan.finish) + bool(plan.map)} by {by}"
+
+
+@pytest.fixture
+def planned(monkeypatch):
+    """Runs kernels as if on a tiny GPU, so that small inputs reach every schedule."""
+    kinds, choose = [], schedule.choose
+
+    def choose_for(changes, sweep, view, tensors, target):
+        plan = choose(sweep, view, tensors, dataclasses.replace(target, **changes))
+        kinds.append(kind(plan))
+        return plan
+
+    def start(**changes):
+        monkeypatch.setattr(schedule, "choose", partial(choose_for, changes))
+        return kinds
+
+    jax.clear_caches()
+    with contextlib.nullcontext() if HAS_HOPPER else interpret_kernels():
+        yield start
+    jax.clear_caches()
+
+
+def case(expected, shape, axis, dtype="float32", *, marks=slow, **options):
+    name = f"{expected}-{'x'.join(map(str, shape))}-{dtype}-{'-'.join(options)}"
+    return pytest.param(expected, shape, axis, dtype, options, marks=marks, id=name)
+
+
+@pytest.mark.parametrize(
+    ("expected", "shape", "axis", "dtype", "options"),
+    [
+        case("1 by column", (5, 1), -1),
+        case("1 by column", (3, 1030), -1, "float16"),
+        case("1 by column", (41, 37), -1, residual=True),
+        case("1 by plane", (9, 3, 7, 7), 1, "bfloat16", marks=()),
+        case("1 by plane", (16, 2, 14, 14), 1, "float16", residual=True),
+        case("2 by column", (701, 64), -1, marks=()),
+        case("2 by column", (1048, 64), -1, "bfloat16", residual=True),
+        case("2 by column", (589, 200), -1, mask=(589, 1), cores=8),
+        case("2 by plane", (13, 1, 45, 45), 1, "bfloat16", mask=(13, 1, 45, 45)),
+        case("2 by plane", (1, 2, 90, 70), 1),
+        case("3 by column", (701, 64), -1, cached_bytes=0),
+        case("3 by column", (4, 50, 24), -1, "bfloat16", residual=True, marks=()),
+        case("3 by column", (32, 144), -1, mask=(32, 1)),
+        case("3 by column", (20, 5, 3, 3), 1, mask=(20, 5, 3, 3)),
+        case("3 by plane", (13, 1, 45, 45), 1, cached_bytes=0),
+        case("stash", (11, 3, 12, 12), 1, "bfloat16", cores=1, marks=()),
+        case("stash", (64, 2, 8, 10), 1, residual=True, mask=(64, 1, 8, 10), cores=1),
+        case("cluster", (43, 5, 28, 28), 1, "bfloat16", cores=16, marks=gpu),
+        case("cluster", (72, 3, 20, 20), 1, residual=True, mask=(72, 3, 20, 20), marks=gpu),
+    ],
+)
+def test_schedule_matches_reference(planned, expected, shape, axis, dtype, options):
+    options = {"cores": 4 if expected != "cluster" else 16} | options
+    kinds = planned(**{k: options[k] for k in ("cores", "cached_bytes") if k in options})
+    inputs = train_inputs(shape, dtype, axis=axis, residual="residual" in options)
+    mask = normal(options["mask"], seed=8) > -0.5 if "mask" in options else None
+    check(mosaic, train, inputs, axis=axis, activation="leaky_relu", mask=mask)
+    assert set(kinds) == {expected}
+
+
+def random_case(seed):
+    rng = np.random.default_rng(seed)
+    batch = int(rng.choice([1, 2, 3, 8, 13, 32, 64]))
+    channels = int(rng.choice([1, 3, 8, 17, 24, 32, 48, 64, 100, 128, 144, 200, 1000, 1028]))
+    plane = tuple(int(n) for n in rng.choice([1, 4, 7, 8, 14, 28, 45], 2))
+    shape, axis = [
+        ((batch, *plane, channels), -1),
+        ((batch, channels, *plane), 1),
+        ((batch + 3, min(channels, 48), *plane), (1, 2, 3)),
+    ][rng.choice(3, p=[0.45, 0.45, 0.1])]
+    mask = normal((shape[0], 1, 1, 1)) < 1.5 if rng.random() < 0.2 else None
+    inputs = train_inputs(
+        shape, rng.choice(["float32", "bfloat16"]).item(), axis=axis, residual=seed % 2
+    )
+    return inputs, {"axis": axis, "mask": mask}
+
+
+@gpu
+@pytest.mark.parametrize("seed", range(48))
+def test_random_shapes_match_reference(seed):
+    inputs, options = random_case(seed)
+    # Among millions of values some round to the other side of a kink, so this one has none.
+    check(mosaic, train, inputs, activation="silu", **options)
+
+
+def lowered_for_cuda(fn, *args):
+    return jax.jit(fn).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
+
+
+def step(inputs, **options):
+    y, pull = jax.vjp(lambda inputs: jbn.batch_norm_train(**inputs, **options)[0], inputs)
+    return y, pull(y)
+
+
+@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(n, marks=slow) for n in range(2, 24))])
+def test_random_shapes_lower_without_padding(seed):
+    inputs, options = random_case(seed)
+    text = lowered_for_cuda(partial(step, activation="relu", **options), inputs)
+    assert text.count("@mosaic_gpu") >= 2
+    assert "stablehlo.pad" not in text
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis", "launches"),
+    [((128, 256, 56, 56), 1, 2), ((128, 14, 14, 256), -1, 4), ((128, 112, 112, 64), -1, 6)],
+)
+def test_real_layers_lower_to_few_launches(shape, axis, launches):
+    inputs = {"x": jax.ShapeDtypeStruct(shape, jnp.bfloat16)}
+    text = lowered_for_cuda(partial(step, axis=axis, activation="relu"), inputs)
+    assert text.count("@mosaic_gpu") == launches
+
+
+@gpu
+@pytest.mark.parametrize(
+    ("shape", "axis"),
+    [
+        ((128, 96, 8, 64), 1),
+        ((128, 64, 56, 56), 1),
+        ((64, 28, 28, 64), -1),
+        ((32, 14, 14, 144), -1),
+    ],
+)
+def test_a_thousand_runs_give_the_same_bits(shape, axis):
+    inputs = jax.device_put(train_inputs(shape, "bfloat16", axis=axis, residual=True))
+    run = jax.jit(partial(step, axis=axis, activation="relu", implementation="mosaic"))
+    first = run(inputs)
+    same = jax.jit(lambda a, b: jnp.stack(jax.tree.leaves(jax.tree.map(jnp.array_equal, a, b))))
+    assert np.all(jax.device_get([same(run(inputs), first) for _ in range(1000)]))
+
+
+@gpu
+def test_clusters_under_vmap():
+    inputs = train_inputs((64, 8, 32, 32), axis=1)
+    batched = jax.tree.map(lambda x: np.stack([x, x[::-1] + 1]), inputs)
+
+    def mapped(ops, inputs):
+        return jax.vmap(partial(train, ops, axis=1, activation="silu"))(inputs)
+
+    check(mosaic, mapped, batched)
+
+
+def test_a_smaller_gpu_gets_portable_clusters(monkeypatch):
+    monkeypatch.setattr(hardware, "_gpu", lambda: type("Gpu", (), {"core_count": 60}))
+    assert (hardware.local().cores, hardware.local().largest_cluster) == (60, 8)
+
+
+@settings(max_examples=60, deadline=None, derandomize=True, database=None)
+@given(st.integers(0, 200), st.sampled_from([1, 4, 32]), st.integers(1, 16))
+def test_a_span_counts_each_index_once_and_overlaps_only_within_a_step(extra, tile, unroll):
+    span = Span.of(tile + extra, tile, unroll)
+    counted, stored_by = [], {}
+    for number in range(span.steps):
+        for start in span.tiles(np.int32(number)):
+            first = int(start.base) + start.offset
+            covered = 0 if start.covered is None else max(int(start.covered), 0)
+            counted += range(first + covered, first + tile)
+            assert all(stored_by.setdefault(first + n, number) == number for n in range(tile))
+    assert counted == list(range(span.size))
+
+
+@slow
+def test_the_interpreter_reports_a_race(monkeypatch):
+    # With one tile a step, the overlapping last tile falls to another block.
+    monkeypatch.setattr(
+        Span, "of", classmethod(lambda cls, size, tile, *_, **__: cls(size, tile, 1))
+    )
+    x, ones = normal((13, 64)), np.ones(64, np.float32)
+    with interpret_kernels(), pytest.raises(Exception, match="RACE DETECTED"):
+        jax.block_until_ready(mosaic.batch_norm_infer(x, ones, ones))
