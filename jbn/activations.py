@@ -96,10 +96,9 @@ def _magnitude(x: Array) -> Array:
 
 
 def _sigmoid_and_slope(x: Array) -> tuple[Array, Array]:
-    """The logistic function and its derivative, neither by subtracting from 1."""
-    tail = jnp.exp(-_magnitude(x))
-    upper = 1 / (1 + tail)
-    lower = tail * upper
+    """The logistic function and its derivative, from the tail, where nothing cancels."""
+    lower = lax.logistic(-_magnitude(x))
+    upper = 1 - lower
     return jnp.where(x > 0, upper, lower), lower * upper
 
 
@@ -316,7 +315,7 @@ def resolve(activation: Any) -> tuple[Activation, Callable[[Array], Array] | Non
         return NAMES[activation], None
     if isinstance(activation, type) or not callable(activation):
         raise TypeError(
-            f"activation must be an instance such as Relu(), a name or a function, got {activation!r}"
+            f"activation must be an instance like Relu(), a name or a function, got {activation!r}"
         )
     for name in _SAME_IN_JAX:
         if activation is getattr(jax.nn, name):

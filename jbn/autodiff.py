@@ -16,6 +16,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 FlatFunction = Callable[..., Sequence[jax.Array]]
+flatten: Callable[[Any], tuple[list[Any], Any]] = jax.tree.flatten  # mypy cannot read PyTreeDef.
 
 
 def primitive_like(name: str, function_of: Callable[..., FlatFunction]) -> Primitive:
@@ -108,8 +109,8 @@ batching.fancy_primitive_batchers[_linear_p] = _batch_linear
 
 def _push_forward(vjp: Any, out: Any, tangents: Sequence[jax.Array]) -> Any:
     """Applies the transpose of `vjp`, a pytree from `jax.vjp`, to `tangents`."""
-    saved, vjp_tree = jax.tree.flatten(vjp)
-    out_leaves, out_tree = jax.tree.flatten(out)
+    saved, vjp_tree = flatten(vjp)
+    out_leaves, out_tree = flatten(out)
     out_types, split = [jax.typeof(leaf) for leaf in out_leaves], len(saved)
 
     def pull(*args: jax.Array) -> list[jax.Array]:
@@ -124,7 +125,7 @@ def _push_forward(vjp: Any, out: Any, tangents: Sequence[jax.Array]) -> Any:
 
 
 def vary_together(tree: Any, like: Any = ()) -> Any:
-    """Under `shard_map`, marks each leaf as varying over every axis that any leaf, or `like`, does."""
+    """Under `shard_map`, makes each leaf vary over every axis that any leaf, or `like`, does."""
 
     def axes(x: jax.Array) -> frozenset[Any]:
         return jax.typeof(x).manual_axis_type.varying
@@ -182,7 +183,7 @@ def with_custom_vjp(
         return ({k: as_gradient_of(t, found[k]) if k in found else None for k, t in types.items()},)
 
     def jvp(primals: tuple[Any], tangents: tuple[Any]) -> tuple[Any, Any]:
-        leaves, tree = jax.tree.flatten(primals[0])
+        leaves, tree = flatten(primals[0])
         dots = tree.flatten_up_to(tangents[0])
         # A zero tangent that reached the primitive would be kept for the backward pass.
         moving = [not isinstance(t, SymbolicZero) and t.dtype != jax.dtypes.float0 for t in dots]

@@ -15,7 +15,7 @@ import jax
 from jax.interpreters import batching, mlir
 
 from jbn import kernels
-from jbn.autodiff import FlatFunction, primitive_like, vmap_over
+from jbn.autodiff import FlatFunction, flatten, primitive_like, vmap_over
 from jbn.formulas.sweep import Sweep, Values, run_with_xla
 from jbn.formulas.view import View
 from jbn.kernels import hardware, interpreter
@@ -144,12 +144,12 @@ def _run(step: Step, xla: Callable[..., Any], mosaic: Callable[..., Any], *args:
     """Binds a step whose two paths map the pytrees `args` to equal pytrees."""
     if step.implementation == "mosaic" and step.obstacle:
         raise _refuse(step, step.obstacle)
-    leaves, tree = jax.tree.flatten(args)
+    leaves, tree = flatten(args)
     result_trees = []
 
     def flat(path: Callable[..., Any]) -> FlatFunction:
         def call(*leaves: jax.Array) -> list[jax.Array]:
-            results, result_tree = jax.tree.flatten(path(*tree.unflatten(leaves)))
+            results, result_tree = flatten(path(*tree.unflatten(leaves)))
             result_trees.append(result_tree)
             return results
 

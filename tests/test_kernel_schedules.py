@@ -66,6 +66,7 @@ def case(expected, shape, axis, dtype="float32", *, marks=slow, **options):
         case("1 by column", (41, 37), -1, residual=True),
         case("1 by plane", (9, 3, 7, 7), 1, "bfloat16", marks=()),
         case("1 by plane", (16, 2, 14, 14), 1, "float16", residual=True),
+        case("1 by plane", (2, 3, 45, 45), 1, "bfloat16"),
         case("2 by column", (701, 64), -1, marks=()),
         case("2 by column", (1048, 64), -1, "bfloat16", residual=True),
         case("2 by column", (589, 200), -1, mask=(589, 1), cores=8),
@@ -75,15 +76,15 @@ def case(expected, shape, axis, dtype="float32", *, marks=slow, **options):
         case("3 by column", (4, 50, 24), -1, "bfloat16", residual=True, marks=()),
         case("3 by column", (32, 144), -1, mask=(32, 1)),
         case("3 by column", (20, 5, 3, 3), 1, mask=(20, 5, 3, 3)),
-        case("3 by plane", (13, 1, 45, 45), 1, cached_bytes=0),
-        case("stash", (11, 3, 12, 12), 1, "bfloat16", cores=1, marks=()),
-        case("stash", (64, 2, 8, 10), 1, residual=True, mask=(64, 1, 8, 10), cores=1),
-        case("cluster", (43, 5, 28, 28), 1, "bfloat16", cores=16, marks=gpu),
+        case("3 by plane", (37, 1, 45, 45), 1, cached_bytes=0),
+        case("stash", (11, 4, 12, 12), 1, "bfloat16", marks=()),
+        case("stash", (64, 4, 8, 10), 1, residual=True, mask=(64, 1, 8, 10)),
+        case("cluster", (43, 5, 28, 28), 1, "bfloat16", marks=gpu),
         case("cluster", (72, 3, 20, 20), 1, residual=True, mask=(72, 3, 20, 20), marks=gpu),
     ],
 )
 def test_schedule_matches_reference(planned, expected, shape, axis, dtype, options):
-    options = {"cores": 4 if expected != "cluster" else 16} | options
+    options = {"cores": 1 if expected in ("stash", "cluster") else 4} | options
     kinds = planned(**{k: options[k] for k in ("cores", "cached_bytes") if k in options})
     inputs = train_inputs(shape, dtype, axis=axis, residual="residual" in options)
     mask = normal(options["mask"], seed=8) > -0.5 if "mask" in options else None

@@ -1,26 +1,28 @@
 """Batch normalization and its gradients, as sweeps.
 
 Tensors are named `x`, `mask`, `residual`, `dy` and `gate`. Per channel,
-`y = activation((x - mean) * gain + offset + residual)`, where `offset` has taken in `mean_low`.
+`y = activation((x - center) * gain + offset + residual)`. The mean is `center + rest`, and `offset`
+has taken in `rest`.
 """
 
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jbn.activations import Activation, Gated
 from jbn.formulas.moments import MomentSums, PivotedSums, per_value
 from jbn.formulas.sweep import State, Sums, Sweep, Values, kept
-from jbn.results import Moments
 
 
-def coefficients(moments: Moments, parameters: Values, epsilon: float) -> Values:
-    """Returns `gain`, `offset` and `inv_std`, from the optional parameters `scale` and `bias`."""
-    inv_std = moments.inv_std(epsilon)
+def coefficients(
+    center: Array, rest: Array, var: Array, parameters: Values, epsilon: float
+) -> Values:
+    """What the maps need, from the optional parameters `scale` and `bias`."""
+    inv_std = lax.rsqrt(var + epsilon)
     gain = inv_std * parameters.get("scale", 1.0)
-    offset = parameters.get("bias", 0.0) - moments.mean_low * gain
-    return {"gain": gain, "offset": offset, "inv_std": inv_std}
+    offset = parameters.get("bias", 0.0) - rest * gain
+    return {"center": center, "rest": rest, "gain": gain, "offset": offset, "inv_std": inv_std}
 
 
 def _is_read(tensors: Values) -> Array | None:
@@ -29,7 +31,7 @@ def _is_read(tensors: Values) -> Array | None:
 
 
 def _centered(tensors: Values, channel: Values) -> Array:
-    return kept(tensors["x"], _is_read(tensors)) - channel["mean"]
+    return kept(tensors["x"], _is_read(tensors)) - channel["center"]
 
 
 def _preactivation(tensors: Values, channel: Values) -> Array:
@@ -62,13 +64,13 @@ def _through_moments(tensors: Values, channel: Values) -> Array:
 def _line(dmean: Array, dvar: Array, channel: Values) -> Values:
     """The `level` and `tilt` of `_through_moments`, from the gradients of the moments."""
     tilt = per_value(2 * dvar, channel["count"])
-    return {"level": per_value(dmean, channel["count"]) - channel["mean_low"] * tilt, "tilt": tilt}
+    return {"level": per_value(dmean, channel["count"]) - channel["rest"] * tilt, "tilt": tilt}
 
 
 def _finish_gradients(totals: State, channel: Values) -> Values:
     """Returns `dscale`, `dbias` and the line that the gradient of `x` needs."""
     dbias, dgain = totals
-    dscale = (dgain - channel["mean_low"] * dbias) * channel["inv_std"]
+    dscale = (dgain - channel["rest"] * dbias) * channel["inv_std"]
     dmean = -channel["gain"] * dbias
     dvar = -0.5 * channel["gain"] * channel["inv_std"] * dscale
     return {"dscale": dscale, "dbias": dbias} | _line(dmean, dvar, channel)
@@ -90,7 +92,7 @@ def moments_backward(dtype: Any) -> Sweep:
 
 
 def normalize(activation: Activation, out_types: dict[str, Any]) -> Sweep:
-    """From `mean`, `gain` and `offset` to the outputs `y` and, if asked for, `gate`."""
+    """From `center`, `gain` and `offset` to the outputs `y` and, if asked for, `gate`."""
 
     def apply(tensors: Values, channel: Values) -> Values:
         z = _preactivation(tensors, channel)
@@ -104,10 +106,14 @@ def train(activation: Activation, out_types: dict[str, Any], epsilon: float) -> 
     """`moments`, `coefficients` and `normalize` in one."""
 
     def finish(totals: State, parameters: Values) -> Values:
-        batch = PivotedSums(*totals).moments()
-        return batch._asdict() | coefficients(batch, parameters, epsilon)
+        sums = PivotedSums(*totals)
+        batch = sums.moments()
+        # Centered on the pivot, XLA can reuse the deviations that it summed.
+        return batch._asdict() | coefficients(sums.pivot, sums.rest, batch.var, parameters, epsilon)
 
-    return Sweep(MomentSums(), finish, normalize(activation, out_types).apply, out_types)
+    return Sweep(
+        MomentSums(), finish, normalize(activation, out_types).apply, out_types, kept=("x",)
+    )
 
 
 def gradient_sums(activation: Activation) -> Sweep:

@@ -35,8 +35,13 @@ class PivotedSums(NamedTuple):
         first = self.first - self.size * move
         return PivotedSums(self.size, pivot, first, self.second - move * (self.first + first))
 
+    @property
+    def rest(self) -> Array:
+        """The mean less the pivot."""
+        return per_value(self.first, self.size)
+
     def moments(self) -> Moments:
-        rest = per_value(self.first, self.size)
+        rest = self.rest
         mean = self.pivot + rest
         var = per_value(self.second, self.size) - rest * rest
         low = lax.stop_gradient((self.pivot - mean) + rest)

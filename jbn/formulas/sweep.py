@@ -72,12 +72,14 @@ class Sweep:
         finish: From the totals and the per-channel inputs to per-channel results.
         apply: From the tensors and all per-channel values, inputs and results, to tensors.
         out_types: The type in which each result of `apply` is stored.
+        kept: The tensors that a later sweep reads again.
     """
 
     reduction: Reduction | None = None
     finish: Callable[[State, Values], Values] | None = None
     apply: Callable[[Values, Values], Values] | None = None
     out_types: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    kept: Sequence[str] = ()
 
     @property
     def reducing_part(self) -> "Sweep":
@@ -85,7 +87,7 @@ class Sweep:
 
     @property
     def mapping_part(self) -> "Sweep":
-        return Sweep(apply=self.apply, out_types=self.out_types)
+        return dataclasses.replace(self, reduction=None, finish=None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,7 +99,11 @@ class Sums:
     reads_channel = True
 
     def whole(self, view: View, tensors: Values, channel: Values) -> State:
-        return [term.sum(view.reduced_axes) for term in self.terms(tensors, channel)]
+        totals = []
+        for field in range(self.fields):
+            channel = _afresh(channel)
+            totals.append(self.terms(tensors, channel)[field].sum(view.reduced_axes))
+        return totals
 
     def add(
         self, state: State, tiles: Sequence[tuple[Values, Array | None]], channel: Values
@@ -135,6 +141,11 @@ class Merging:
         return self.inner.merge(states, across)
 
 
+def _afresh(channel: Values) -> Values:
+    """Makes a GPU compute again from `channel`, where XLA would store a whole tensor of terms."""
+    return dict(lax.platform_dependent(channel, cuda=lax.optimization_barrier, default=dict))
+
+
 def kept(x: Array, where: Array | None) -> Array:
     """`x`, with zeros outside `where`."""
     return x if where is None else jnp.where(where, x, 0.0)
@@ -159,10 +170,8 @@ def run_with_xla(
     if sweep.reduction and sweep.finish:
         results = sweep.finish(sweep.reduction.whole(view, tensors, spread(channel)), channel)
     if sweep.apply:
-        if sweep.reduction and sweep.reduction.reads_channel:
-            # Otherwise XLA stores what both passes compute, which costs more than computing twice.
-            channel = lax.optimization_barrier(channel)
+        channel = _afresh(channel) if sweep.reduction and sweep.reduction.reads_channel else channel
         values = sweep.apply(tensors, spread(channel | results))
         for name, dtype in sweep.out_types.items():
-            outputs[name] = view.pack(values[name]) if dtype == bool else values[name].astype(dtype)
+            outputs[name] = view.pack(values[name]) if dtype is bool else values[name].astype(dtype)
     return results, outputs

@@ -32,7 +32,7 @@ def run_sweep(
     sweep: Sweep, view: View, tensors: Values, channel: Values, *, interpreted: bool
 ) -> tuple[Values, Values]:
     """Returns the per-channel results and the output tensors, from kernels."""
-    from jbn.kernels import runner  # noqa: PLC0415
+    from jbn.kernels import runner
 
     target = hardware.INTERPRETER if interpreted else hardware.local()
     return runner.run(sweep, view, tensors, channel, target)

@@ -82,7 +82,7 @@ class Grid:
     def over_partials(self, parts: int) -> "Grid":
         """The grid on which each of these blocks reads all `parts` partial totals of its strips."""
         if self.matrix.by_plane:
-            tile = Tile((1, min(LANES, power_of_two_below(parts))), (1, 1), 1)
+            tile = Tile.row(min(LANES, power_of_two_below(parts)))
             columns = Span.of(parts, tile.columns, 4, stores=False)
             return Grid(self.matrix.partials(parts), tile, Span(1, 1, 1), columns, self.warpgroups)
         tile = self.tile.no_taller_than(parts)

@@ -27,7 +27,7 @@ def require_threads() -> None:
 
 
 def _interpret(kernels: Kernels, args: Sequence[np.ndarray]) -> list[np.ndarray]:
-    from jax.experimental.pallas import mosaic_gpu as plgpu  # noqa: PLC0415
+    from jax.experimental.pallas import mosaic_gpu as plgpu
 
     mode = plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True))
     with mode, contextlib.redirect_stdout(io.StringIO()) as log:

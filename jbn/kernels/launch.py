@@ -10,15 +10,16 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jbn.formulas.sweep import State, Sweep, Values
-from jbn.kernels import substitutes
+from jbn.kernels import cluster, substitutes
 from jbn.kernels.grid import Grid
-from jbn.kernels.merging import CLUSTER_AXIS, ColumnMerger, PlaneMerger
+from jbn.kernels.merging import ColumnMerger, PlaneMerger
 from jbn.kernels.worker import Refs, Worker, stash_types
 
 _PARAMS = plgpu.CompilerParams(
     lowering_semantics=plgpu.LoweringSemantics.Lane,
     # Threads read nothing that they wrote, except across the mergers' barriers.
     unsafe_no_auto_barriers=True,
+    approx_math=True,  # `substitutes` replaces the instructions that are too coarse.
 )
 
 
@@ -62,7 +63,9 @@ class Launch:
         }
         own = strip if grid.matrix.by_plane else pl.ds(strip, grid.tile.columns)
         channel = {name: grid.tile.load(vector.at[own]) for name, vector in vectors.items()}
-        mapper = Worker(grid, ins["mapped"], scratch.get("stash"), strip, part, warpgroup)
+        mapper = Worker(
+            grid, ins["mapped"], sweep.kept, scratch.get("stash"), strip, part, warpgroup
+        )
         if not sweep.reduction:
             assert sweep.apply
             mapper.map(sweep.apply, channel, outs["outputs"], mapper.load(0, again=True))
@@ -102,12 +105,12 @@ class Launch:
         ins = {"reduced": {}, "mapped": {}} | ins
         outs = {"results": {}, "outputs": {}} | outs
         groups = (ins, outs, [self._scratch_types(ins, outs)] * grid.strips_per_team)
-        leaves, trees = zip(*map(jax.tree.flatten, groups), strict=True)
+        operands, out_types, scratch_types = map(jax.tree.leaves, groups)
 
         def body(*refs: Any) -> None:
-            in_refs, out_refs, scratches = jax.tree_util.treedef_tuple(trees).unflatten(refs)
+            in_refs, out_refs, scratches = jax.tree.unflatten(jax.tree.structure(groups), refs)
             block, teams = lax.axis_index("block"), jnp.int32(grid.teams)
-            part = lax.axis_index(CLUSTER_AXIS) if grid.clustered else lax.div(block, teams)
+            part = lax.axis_index(cluster.AXIS) if grid.clustered else lax.div(block, teams)
             for strip, scratch in zip(grid.strips(lax.rem(block, teams)), scratches, strict=True):
                 self._run_strip(strip, part, in_refs, out_refs, scratch)
 
@@ -115,14 +118,14 @@ class Launch:
         body.__name__ = "_".join(["jbn", *(name for name, runs in phases.items() if runs)])
         arrays = plgpu.kernel(
             body,
-            out_type=leaves[1],
-            scratch_types=leaves[2],
+            out_type=out_types,
+            scratch_types=scratch_types,
             grid=(grid.teams * (1 if grid.clustered else grid.parts),),
             grid_names=("block",),
             cluster=(grid.parts,) if grid.clustered else (),
-            cluster_names=(CLUSTER_AXIS,) if grid.clustered else (),
+            cluster_names=(cluster.AXIS,) if grid.clustered else (),
             num_threads=grid.warpgroups,
             thread_name="warpgroup",
             compiler_params=_PARAMS,
-        )(*leaves[0])
-        return dict(trees[1].unflatten(arrays))
+        )(*operands)
+        return dict(jax.tree.unflatten(jax.tree.structure(outs), arrays))

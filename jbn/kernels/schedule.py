@@ -21,6 +21,11 @@ _MOST_TURNS = 512  # Bounds the rounding error of a thread's running sums.
 _STASH_BYTES = 52 << 10  # Four such blocks share a core, and hide each other's waits.
 _MOST_STASH_BYTES = 220 << 10
 _MOST_BARRIERS = 32
+_STASH_WARPGROUP_BYTES = 110 << 10
+_STASH_WAVES = 4
+_STASH_STEP_BYTES = 64
+_PLANE_COLUMNS = 64
+_AHEAD_BYTES = 128
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +50,15 @@ def _matrix(sweep: Sweep, view: View, tensors: Values) -> Matrix:
     return Matrix(view.rows // layers, layers, 1, view.row_length, by_plane=False)
 
 
+def _strip_columns(matrix: Matrix, itemsize: int, cached: bool) -> int:
+    if matrix.by_plane:
+        return _PLANE_COLUMNS
+    # Memory favours wide strips, but they leave more partial totals for each block to merge.
+    wide = itemsize == 2 and (matrix.columns >= 1024 or not cached)
+    exact = power_of_two_in(matrix.columns)
+    return min(128 if wide else 64, exact) if exact >= LANES else 64
+
+
 def _register_bytes(grid: Grid, itemsizes: Sequence[int]) -> int:
     """What a thread holds of one step."""
     each = sum(max(grid.tile.vector * size, WORD_BYTES) for size in itemsizes)
@@ -59,7 +73,7 @@ def _tiled(matrix: Matrix, itemsizes: Sequence[int], columns: int, step_bytes: i
         grid = Grid.of(matrix, columns=columns, vector=vector, loads=max(step_bytes // each, 1))
         held = _register_bytes(grid, itemsizes)
         if held <= _MOST_STEP_BYTES or vector * max(itemsizes) <= WORD_BYTES:
-            return dataclasses.replace(grid, loads_ahead=held <= _MOST_STEP_BYTES)
+            return dataclasses.replace(grid, loads_ahead=held <= _AHEAD_BYTES)
         vector //= 2
 
 
@@ -74,34 +88,54 @@ def _finishing(view: View, reduce: Grid) -> Grid:
 
 def _stashing(matrix: Matrix, tensors: Values, hardware: Hardware) -> Grid | None:
     """A grid whose clusters each hold one plane in shared memory, and so read it only once."""
-    itemsizes = [tensor.dtype.itemsize for tensor in tensors.values()]
-    grid = Grid.of(matrix, columns=64, vector=_VECTOR, loads=8)
+    dtypes = [tensor.dtype for tensor in tensors.values()]
+    loads = _STASH_STEP_BYTES // (_VECTOR * sum(d.itemsize for d in dtypes if d != np.uint8))
+    tiled = Grid.of(matrix, columns=64, vector=_VECTOR, loads=max(loads, 1))
     # The copy engine needs rows that start on 16 bytes, and tiles that start on 128.
-    if matrix.columns * min(itemsizes) % 16 or grid.tile.warps != (WARPS, 1):
+    if any(matrix.columns * d.itemsize % 16 for d in dtypes) or tiled.tile.warps != (WARPS, 1):
         return None
-    element_bytes = sum(
-        1 if t.dtype == np.uint8 else t.dtype.itemsize * matrix.layers for t in tensors.values()
-    )
-    turn_bytes = element_bytes * grid.places_per_step * math.prod(grid.tile.shape)
-    for parts in (1 << n for n in range(hardware.largest_cluster.bit_length())):
-        grid = grid.shared(1, parts=parts)
-        if grid.turns * turn_bytes <= _STASH_BYTES and grid.teams * parts >= 2 * hardware.cores:
+    element_bytes = sum(1 if d == np.uint8 else d.itemsize * matrix.layers for d in dtypes)
+    step_bytes = element_bytes * tiled.places_per_step * math.prod(tiled.tile.shape)
+    parts, most_parts = 1, power_of_two_below(min(hardware.largest_cluster, tiled.steps))
+    while parts < most_parts and tiled.steps * step_bytes > parts * _STASH_BYTES:
+        parts *= 2
+    # Where few blocks fit a core, each has more warpgroups.
+    warpgroups = min(-(-tiled.steps * step_bytes // (parts * _STASH_WARPGROUP_BYTES)), _WARPGROUPS)
+    grid = tiled.shared(power_of_two_below(warpgroups), parts=parts)
+    if grid.turns * grid.warpgroups * step_bytes > _MOST_STASH_BYTES:
+        grid = tiled.shared(1, parts=parts)
+    slots = grid.turns * grid.warpgroups
+    if grid.parts != parts or slots * step_bytes > _MOST_STASH_BYTES or slots > _MOST_BARRIERS:
+        return None
+    # Blocks wait for their loads and for each other, which only more blocks can hide.
+    if grid.teams * grid.parts < _STASH_WAVES * hardware.cores:
+        return None
+    return dataclasses.replace(grid, stashes=True)
+
+
+def _filling(grid: Grid, cores: int) -> Grid:
+    """Shares `grid` among about as many workers as the cores hold at once."""
+    enough_parts = -(-grid.steps // _MOST_TURNS)
+    alone = grid.shared(_WARPGROUPS, parts=1)
+    if alone.turns <= 2 and grid.teams <= cores:  # Not worth a second launch.
+        return alone
+    places = cores * _WARPGROUPS
+    for warpgroups in (4, 2, 1) if grid.teams <= cores else (2, 1):
+        parts = max(places // (warpgroups * grid.teams), -(-enough_parts // warpgroups))
+        shared = grid.shared(warpgroups, parts=parts)
+        workers = shared.teams * shared.workers
+        # Larger blocks leave fewer partial totals, but can leave cores idle.
+        fill = workers / (-(-workers // places) * places)
+        if shared.warpgroups == warpgroups and (fill > 0.85 or shared.parts < parts):
             break
-    fits = grid.turns * turn_bytes <= _MOST_STASH_BYTES and grid.turns <= _MOST_BARRIERS
-    # A few planes that leave most cores idle are faster in two launches.
-    busy = grid.teams * grid.parts >= hardware.cores // 2 or grid.turns <= 2
-    return dataclasses.replace(grid, stashes=True) if fits and busy else None
+    return shared
 
 
 def choose(sweep: Sweep, view: View, tensors: Values, hardware: Hardware) -> Schedule:
     matrix = _matrix(sweep, view, tensors)
     itemsizes = [t.dtype.itemsize for t in tensors.values() if t.dtype != np.uint8]
     cached = math.prod(view.shape) * max(itemsizes) <= hardware.cached_bytes
-    # Memory favours wide strips, but they leave more partial totals for each block to merge.
-    wide = (
-        not matrix.by_plane and matrix.columns % 128 == 0 and (matrix.columns >= 1024 or not cached)
-    )
-    columns = 128 if wide else 64
+    columns = _strip_columns(matrix, max(itemsizes), cached)
     # Many short blocks balance the cores better than a few long ones.
     lone = _tiled(matrix, itemsizes, columns, _LONE_STEP * sum(itemsizes))
     mapping = lone.shared(1, parts=lone.steps) if sweep.apply else None
@@ -110,12 +144,11 @@ def choose(sweep: Sweep, view: View, tensors: Values, hardware: Hardware) -> Sch
     if sweep.apply and matrix.by_plane and (stashing := _stashing(matrix, tensors, hardware)):
         return Schedule(matrix, stashing)
 
-    grid = _tiled(matrix, itemsizes, columns, _STEP_BYTES if cached else _MOST_STEP_BYTES)
-    warpgroups = _WARPGROUPS if grid.teams <= hardware.cores else _WARPGROUPS // 2
-    warpgroups = grid.shared(warpgroups, parts=1).warpgroups
-    blocks = hardware.cores * (_WARPGROUPS // power_of_two_below(warpgroups))
-    parts = 1 if grid.steps <= 2 * warpgroups else blocks // grid.teams
-    grid = grid.shared(warpgroups, parts=max(parts, -(-grid.steps // (warpgroups * _MOST_TURNS))))
+    short = cached and max(itemsizes) == 2
+    grid = _filling(
+        _tiled(matrix, itemsizes, columns, _STEP_BYTES if short else _MOST_STEP_BYTES),
+        hardware.cores,
+    )
     streaming = dataclasses.replace(grid, streams=cached and hardware.has_cache_hints)
     if matrix.channels == view.channels and grid.parts == 1:
         return Schedule(matrix, streaming)

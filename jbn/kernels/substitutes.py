@@ -1,4 +1,8 @@
-"""Lets kernels trace ordinary `jax.numpy` formulas, by replacing what Mosaic GPU cannot lower."""
+"""Lets kernels trace ordinary `jax.numpy` formulas, by replacing some primitives.
+
+Mosaic GPU cannot lower most of these. It has `tanh` only slow or coarse, and divides slowly.
+All stay within about 1e-6 on the GPU's approximate `exp2`, `log2` and `rsqrt`.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -24,6 +28,10 @@ def _polynomial(series: Sequence[float], x: Array) -> Array:
     return functools.reduce(lambda total, term: total * x + term, series[-3::-1], total)
 
 
+def _reciprocal(positive: Array) -> Array:
+    return jnp.square(lax.rsqrt(positive))
+
+
 def _expm1(x: Array) -> Array:
     return jnp.where(jnp.abs(x) < 0.25, x * _polynomial(_EXPM1_SERIES, x), jnp.exp(x) - 1)
 
@@ -32,8 +40,14 @@ def _log1p(x: Array) -> Array:
     return jnp.where(jnp.abs(x) < 0.125, x * _polynomial(_LOG1P_SERIES, x), jnp.log(1 + x))
 
 
+def _tanh(x: Array) -> Array:
+    tail = _expm1(-2 * jnp.abs(x))
+    negated = tail * _reciprocal(2 + tail)
+    return jnp.where(x < 0, negated, -negated)
+
+
 def _erfc(x: Array) -> Array:
-    t = 2 / (2 + jnp.abs(x))
+    t = _reciprocal(1 + jnp.abs(x) * 0.5)
     tail = t * jnp.exp(_polynomial(_ERFC_SERIES, t) - x * x)
     return jnp.where(x < 0, 2 - tail, tail)
 
@@ -50,8 +64,10 @@ SUBSTITUTES: dict[str, Callable[..., Array]] = {
     "expm1": _expm1,
     "is_finite": lambda x: jnp.abs(x) < jnp.inf,
     "log1p": _log1p,
+    "logistic": lambda x: _reciprocal(1 + jnp.exp(-x)),
     "pow": _pow,
     "stop_gradient": lambda x: x,
+    "tanh": _tanh,
 }
 _CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr"}
 
@@ -79,4 +95,4 @@ def _evaluate(closed: Any, args: Sequence[Any]) -> list[Any]:
 def call(formula: Callable[..., Any], *args: Any) -> Any:
     """`formula(*args)` on pytrees of float32 arrays, with the substitutes in place."""
     closed, shapes = jax.make_jaxpr(formula, return_shape=True)(*args)
-    return jax.tree.structure(shapes).unflatten(_evaluate(closed, jax.tree.leaves(args)))
+    return jax.tree.unflatten(jax.tree.structure(shapes), _evaluate(closed, jax.tree.leaves(args)))

@@ -55,6 +55,12 @@ class Tile:
             return cls(lanes, (WARPS, 1), vector)
         return cls(lanes, (1, WARPS) if widest >= WARPS * across else (1, 1), vector)
 
+    @classmethod
+    def row(cls, columns: int) -> "Tile":
+        """One row, which each warp holds whole."""
+        lanes = min(LANES, power_of_two_in(columns))
+        return cls((1, lanes), (1, 1), 1, (1, columns // lanes))
+
     def no_taller_than(self, rows: int) -> "Tile":
         """A tile of the same columns."""
         if rows >= self.rows:
@@ -167,12 +173,14 @@ class Span:
         spare = self.steps * self.unroll - -(-self.size // self.tile)
         base = step * (self.unroll * self.tile)
         starts = []
+        # Selects rather than clamps: ptxas 13 can drop the sign in `max(constant - index, 0)`.
         for offset in range(-spare * self.tile, (self.unroll - spare) * self.tile, self.tile):
             if offset < 0:
-                starts.append(Start(jnp.maximum(base + offset, 0), covered=-(base + offset)))
+                covered = jnp.where(step == 0, jnp.int32(-offset), 0)
+                starts.append(Start(base + offset + covered, covered=covered))
             elif len(starts) == self.unroll - 1 and self.size % self.tile:
-                start = jnp.minimum(base + offset, self.size - self.tile)
-                starts.append(Start(start, covered=base + offset - start))
+                covered = jnp.where(step == self.steps - 1, jnp.int32(-self.size % self.tile), 0)
+                starts.append(Start(base + offset - covered, covered=covered))
             else:
                 starts.append(Start(base, offset))
         return starts

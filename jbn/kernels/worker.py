@@ -21,15 +21,15 @@ Loaded = dict[tuple[str, int, int], Array]  # By tensor, place in the step, and 
 
 
 def stash_types(grid: Grid, tensors: Refs) -> Refs:
-    """Shared memory for all that a block's one worker reads, and a barrier for each turn."""
-    slots = (grid.turns, grid.places_per_step)
+    """Shared memory for all that a block reads, and a barrier for each step."""
+    slots = (grid.warpgroups * grid.turns, grid.places_per_step)
     copies = grid.places_per_step * sum(tensor.shape[1] for tensor in tensors.values())
     return {
         "tensors": {
             name: plgpu.SMEM((*slots, tensor.shape[1], *grid.tile.shape), tensor.dtype)
             for name, tensor in tensors.items()
         },
-        "fetched": plgpu.Barrier(num_arrivals=copies, num_barriers=grid.turns),
+        "fetched": plgpu.Barrier(num_arrivals=copies, num_barriers=slots[0]),
     }
 
 
@@ -42,6 +42,7 @@ class Worker:
 
     grid: Grid
     tensors: Refs
+    kept: Sequence[str]
     stash: Refs | None
     strip: Array
     part: Array | int
@@ -59,9 +60,10 @@ class Worker:
         return lax.div(grid.steps + grid.workers - 1 - self._number, jnp.int32(grid.workers))
 
     def _places(self, turn: Array | int) -> list[Place]:
-        step = self.grid.steps - 1 - self._number - turn * self.grid.workers
-        # A worker with no steps reads the first, and drops it.
-        return self.grid.places(self.strip, jnp.maximum(step, 0))
+        grid, number = self.grid, self._number
+        if grid.workers > grid.steps:  # A worker with no steps reads another's, and drops it.
+            number, turn = lax.rem(number, jnp.int32(grid.steps)), 0
+        return grid.places(self.strip, grid.steps - 1 - number - turn * grid.workers)
 
     def _at(self, ref: Any, place: Place, layer: int) -> Any:
         matrix, sizes = self.grid.matrix, zip(place, self.grid.tile.shape, strict=True)
@@ -79,6 +81,10 @@ class Worker:
             for layer in range(ref.shape[1])
         }
 
+    def _slot(self, turn: Array | int) -> Array:
+        """Where a turn's tiles are in the stash."""
+        return turn * self.grid.warpgroups + self.warpgroup
+
     def _fetch(self, stash: Refs) -> None:
         """Starts to copy all of this worker's share to shared memory."""
 
@@ -86,19 +92,24 @@ class Worker:
         def _(index: Any) -> None:
             turn = self._turns - 1 - index
             for (name, number, layer), source in self._sources(turn).items():
-                slot = stash["tensors"][name].at[turn, number, layer]
-                plgpu.copy_gmem_to_smem(source, slot, stash["fetched"].at[turn])
+                slot = stash["tensors"][name].at[self._slot(turn), number, layer]
+                plgpu.copy_gmem_to_smem(source, slot, stash["fetched"].at[self._slot(turn)])
 
     def load(self, turn: Array | int, *, again: bool) -> Loaded:
         """Issues all of a step's loads, so that they are in flight together."""
         tile = self.grid.tile
         if self.stash and not again:
-            plgpu.barrier_wait(self.stash["fetched"].at[turn])
+            plgpu.barrier_wait(self.stash["fetched"].at[self._slot(turn)])
 
         def load_one(source: Any, name: str, number: int, layer: int) -> Array:
             if self.stash:
-                return tile.load(self.stash["tensors"][name].at[turn, number, layer])
-            if again and self.grid.streams and streaming.can_stream(tile, source):
+                return tile.load(self.stash["tensors"][name].at[self._slot(turn), number, layer])
+            if (
+                again
+                and self.grid.streams
+                and name not in self.kept
+                and streaming.can_stream(tile, source)
+            ):
                 return streaming.load(tile, source)
             return tile.load(source)
 
@@ -164,7 +175,7 @@ class Worker:
         if self.stash:
             self._fetch(self.stash)
         zeros = [self.grid.tile.spread(jnp.float32(0))] * reduction.fields
-        first = self.load(jnp.maximum(self._turns - 1, 0), again=False)
+        first = self.load(self._turns - 1, again=False)
         return list(self._walk(consume, zeros, first, again=False))
 
     def _store(self, ref: Any, place: Place, layers: Sequence[Array]) -> None:

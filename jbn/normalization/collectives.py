@@ -1,4 +1,4 @@
-"""Per-channel values across a mapped axis, in one all-reduce each. Plain JAX differentiates them."""
+"""Per-channel values across a mapped axis: one all-reduce each, differentiated by plain JAX."""
 
 import jax.numpy as jnp
 from jax import Array, lax

@@ -20,6 +20,7 @@ from jbn.normalization.collectives import merge_across, sum_across
 from jbn.results import Moments
 
 _jit = functools.partial(jax.jit, static_argnums=0)
+_MAP_INPUTS = ("center", "gain", "offset")
 
 
 def _only(values: Values, *names: str) -> Values:
@@ -43,7 +44,7 @@ def _two_steps(
     options: Options, names: tuple[str, str], sweep: Sweep, tensors: Values, channel: Values
 ) -> tuple[Values, Values]:
     """Reduces, then maps: as one step unless XLA should have the map."""
-    # With no activation to fuse, one most likely follows, and XLA can fuse it only into its own map.
+    # Given no activation, one most likely follows, which XLA can fuse only into its own map.
     if options.implementation is not None or options.activation != Identity():
         return _step(options, " + ".join(names), sweep, tensors, channel)
     results, _ = _step(options, names[0], sweep.reducing_part, tensors, channel)
@@ -52,6 +53,12 @@ def _two_steps(
 
 def _canonical(options: Options, vectors: Values, dtype: Any) -> Values:
     return {k: v.reshape(options.view.feature_shape).astype(dtype) for k, v in vectors.items()}
+
+
+def _coefficients(options: Options, vectors: Values) -> Values:
+    """From `mean` and `var`, and the optional `mean_low`, `scale` and `bias`."""
+    rest = vectors.get("mean_low", jnp.zeros_like(vectors["mean"]))
+    return formulas.coefficients(vectors["mean"], rest, vectors["var"], vectors, options.epsilon)
 
 
 def _forward_types(options: Options, tensors: Values, saving: bool) -> dict[str, Any]:
@@ -87,7 +94,8 @@ def _with_gradient(options: Options, tensors: Values, local: Values) -> Moments:
         data, fields = _only(inputs, "x", "mask"), _only(inputs, *Moments._fields)
         # Higher derivatives need the saved mean to be a function of `x` too.
         batch = _with_gradient(options, data, fields) if saving else Moments(**fields)
-        return (batch.mean, batch.var), None, (data, _only(batch._asdict(), *_LINE_INPUTS))
+        channel = {"center": batch.mean, "rest": batch.mean_low, "count": batch.count}
+        return (batch.mean, batch.var), None, (data, channel)
 
     def backward(saved: tuple[Values, Values], cotangents: tuple[Array, Array]) -> Values:
         data, channel = saved
@@ -100,10 +108,6 @@ def _with_gradient(options: Options, tensors: Values, local: Values) -> Moments:
     return Moments(mean, var, local["count"], local["mean_low"])
 
 
-_LINE_INPUTS = ("mean", "mean_low", "count")
-_MAP_INPUTS = ("mean", "gain", "offset")
-
-
 @_jit
 def moments(options: Options, tensors: Values) -> Moments:
     data = lax.stop_gradient(_only(tensors, "x", "mask"))
@@ -114,7 +118,7 @@ def moments(options: Options, tensors: Values) -> Moments:
 
 
 def _normalize(options: Options, tensors: Values, channel: Values) -> Array:
-    """`y` from the per-channel `mean`, `gain` and `offset`, differentiable in each."""
+    """`y` from the per-channel `center`, `gain` and `offset`, differentiable in each."""
 
     def forward(inputs: Values, saving: bool) -> tuple[Array, None, Any]:
         data, vectors = _only(inputs, *tensors), _only(inputs, *_MAP_INPUTS)
@@ -128,8 +132,8 @@ def _normalize(options: Options, tensors: Values, channel: Values) -> Array:
         sums, _ = _step(options, "gradient sums", sweep, data, vectors)
         sweep = formulas.input_gradient(options.activation, out_types)
         _, outputs = _step(options, "input gradient", sweep, data, vectors)
-        dmean = -vectors["gain"] * sums["doffset"]
-        found = {"mean": dmean, "gain": sums["dgain"], "offset": sums["doffset"]}
+        dcenter = -vectors["gain"] * sums["doffset"]
+        found = {"center": dcenter, "gain": sums["dgain"], "offset": sums["doffset"]}
         return found | _tensor_gradients(outputs, dy)
 
     out_types = _backward_types(options, tensors)
@@ -159,7 +163,7 @@ def _train_locally(options: Options, tensors: Values, parameters: Values) -> tup
         types = _forward_types(options, data, saving)
         sweep = formulas.train(options.activation, types, options.epsilon)
         results, outputs = _two_steps(options, names, sweep, data, _only(inputs, *parameters))
-        channel = _only(results, *_LINE_INPUTS, *_MAP_INPUTS, "inv_std")
+        channel = _only(results, *_MAP_INPUTS, "rest", "count", "inv_std")
         return outputs["y"], results, (_kept_tensors(options, data, outputs), channel)
 
     def backward(saved: tuple[Values, Values], dy: Array) -> Values:
@@ -177,7 +181,7 @@ def train(options: Options, tensors: Values, parameters: Values) -> tuple[Array,
     if not options.devices:
         return _train_locally(options, tensors, parameters)
     batch = moments(options, tensors)
-    channel = batch._asdict() | formulas.coefficients(batch, parameters, options.epsilon)
+    channel = _coefficients(options, batch._asdict() | parameters)
     # Stacked, their gradients cross the devices in one all-reduce.
     stacked = vary_together(jnp.stack([channel[name] for name in _MAP_INPUTS]), like=tensors)
     return _normalize(options, tensors, dict(zip(_MAP_INPUTS, stacked, strict=True))), batch
@@ -190,12 +194,11 @@ def infer(options: Options, tensors: Values, vectors: Values) -> Array:
     vectors = _canonical(
         options, vectors, checks.working_type(dtype, *map(jnp.result_type, vectors.values()))
     )
-    mean = vectors["mean"].astype(dtype)
-    low = vectors.get("mean_low", 0.0)
     if vectors["mean"].dtype != dtype:  # A float64 mean keeps its precision.
-        low += lax.stop_gradient(vectors["mean"] - mean)
-    given = Moments(mean, vectors["var"], jnp.ones_like(mean), low)
-    channel = {"mean": mean} | formulas.coefficients(given, vectors, options.epsilon)
+        mean = vectors["mean"].astype(dtype)
+        low = vectors.get("mean_low", 0.0) + lax.stop_gradient(vectors["mean"] - mean)
+        vectors |= {"mean": mean, "mean_low": low}
+    channel = _coefficients(options, vectors)
     return _normalize(options, tensors, _canonical(options, _only(channel, *_MAP_INPUTS), dtype))
 
 
@@ -212,7 +215,7 @@ def train_backward(
 
     inputs, unprepare = jax.vjp(prepare, _only(tensors, "x", "residual") | parameters)
     fields = _canonical(options, batch._asdict(), dtype)
-    channel = fields | formulas.coefficients(Moments(**fields), inputs, options.epsilon)
+    channel = _coefficients(options, fields | inputs) | {"count": fields["count"]}
     data = _kept_tensors(options, tensors, {}) | {"dy": dy}
     found = _train_backward(options, _backward_types(options, tensors), data, channel)
     return unprepare({k: as_gradient_of(jax.typeof(v), found[k]) for k, v in inputs.items()})[0]
