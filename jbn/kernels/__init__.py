@@ -1,5 +1,7 @@
 """Mosaic GPU kernels, and what they take. Pallas is imported only when one is lowered."""
 
+from typing import Any
+
 import jax
 import numpy as np
 
@@ -36,3 +38,20 @@ def run_sweep(
 
     target = hardware.INTERPRETER if interpreted else hardware.local()
     return runner.run(sweep, view, tensors, channel, target)
+
+
+def convolution_obstacle(convolution: Any, tensors: Values) -> str | None:
+    """Why the kernels cannot run a convolution of these tensors."""
+    return "there is no kernel for this convolution"
+
+
+def convolution_drawback(convolution: Any, tensors: Values) -> str | None:
+    """Why XLA is the better default for a convolution that the kernels can run."""
+    return None
+
+
+def run_convolution(
+    convolution: Any, tensors: Values, channel: Values, *, interpreted: bool
+) -> Values:
+    """Returns the output tensors, from kernels."""
+    raise NotImplementedError

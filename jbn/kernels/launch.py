@@ -10,9 +10,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jbn.formulas.sweep import State, Sweep, Values
-from jbn.kernels import cluster, substitutes
+from jbn.kernels import substitutes
 from jbn.kernels.grid import Grid
-from jbn.kernels.merging import ColumnMerger, PlaneMerger
+from jbn.kernels.merging import CLUSTER_AXIS, ColumnMerger, PlaneMerger
 from jbn.kernels.worker import Refs, Worker, stash_types
 
 _PARAMS = plgpu.CompilerParams(
@@ -110,7 +110,7 @@ class Launch:
         def body(*refs: Any) -> None:
             in_refs, out_refs, scratches = jax.tree.unflatten(jax.tree.structure(groups), refs)
             block, teams = lax.axis_index("block"), jnp.int32(grid.teams)
-            part = lax.axis_index(cluster.AXIS) if grid.clustered else lax.div(block, teams)
+            part = lax.axis_index(CLUSTER_AXIS) if grid.clustered else lax.div(block, teams)
             for strip, scratch in zip(grid.strips(lax.rem(block, teams)), scratches, strict=True):
                 self._run_strip(strip, part, in_refs, out_refs, scratch)
 
@@ -123,7 +123,7 @@ class Launch:
             grid=(grid.teams * (1 if grid.clustered else grid.parts),),
             grid_names=("block",),
             cluster=(grid.parts,) if grid.clustered else (),
-            cluster_names=(cluster.AXIS,) if grid.clustered else (),
+            cluster_names=(CLUSTER_AXIS,) if grid.clustered else (),
             num_threads=grid.warpgroups,
             thread_name="warpgroup",
             compiler_params=_PARAMS,

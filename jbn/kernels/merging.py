@@ -12,16 +12,26 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jbn.formulas.sweep import Across, Reduction, State, Values
-from jbn.kernels import cluster, substitutes
+from jbn.kernels import substitutes
 from jbn.kernels.grid import Grid
 from jbn.kernels.tiles import LANES, WARPS, Tile, power_of_two_below, power_of_two_in, store
 from jbn.kernels.worker import Refs
 
+CLUSTER_AXIS = "part"
 
-def _synchronize(barrier: Any) -> None:
+
+@plgpu.inline_mgpu()
+def _warpgroup_barrier(_: Any) -> None:
+    mgpu.warpgroup_barrier()
+
+
+def _synchronize(barrier: Any, *, clustered: bool = False) -> None:
+    if clustered:  # A few threads arrive on a cluster's barrier, for all the others.
+        _warpgroup_barrier()
     plgpu.barrier_arrive(barrier)
     plgpu.barrier_wait(barrier)
 
@@ -111,15 +121,17 @@ class ColumnMerger(_Merger):
 
 
 class PlaneMerger(_Merger):
-    """Every warp merges the plane's totals for itself: its block's, and then its cluster's."""
+    """Every warp merges the plane's totals for itself, from all blocks of its cluster."""
 
     @staticmethod
     def scratch_types(grid: Grid, fields: int, shared: int) -> Refs:
         totals = plgpu.SMEM((fields, 1, grid.warpgroups * grid.tile.rows), jnp.float32)
-        scratch = {"totals": totals, "reduced": plgpu.Barrier(num_arrivals=grid.warpgroups)}
-        return scratch | (
-            {"cluster": cluster.scratch_types(grid, fields)} if grid.clustered else {}
+        if not grid.clustered:
+            return {"totals": totals, "reduced": plgpu.Barrier(num_arrivals=grid.warpgroups)}
+        barrier = plgpu.ClusterBarrier(
+            collective_axes=(CLUSTER_AXIS,), num_arrivals=grid.warpgroups
         )
+        return {"totals": totals, "reduced": barrier, "done": barrier}
 
     def load(self, vector: Any) -> Array:
         return self.grid.tile.load(vector.at[self.strip])
@@ -137,17 +149,18 @@ class PlaneMerger(_Merger):
 
     def finish(self, then: Callable[[State], Values], tile: Tile) -> Values:
         """Calls `then` on the merged totals, and returns its shared results."""
-        _synchronize(self.scratch["reduced"])
-        row = Tile.row(self.grid.warpgroups * self.grid.tile.rows)
-        state = [row.load(self.scratch["totals"].at[f]) for f in range(self.reduction.fields)]
-        totals = self._merge([state], row.across(0, 1))
-        if self.grid.clustered:
-            row = Tile.row(self.grid.parts)
-            state = cluster.exchange(totals, row, self.warpgroup, self.scratch["cluster"])
-            totals = self._merge([state], row.across(0, 1))
-        values = then(totals)
+        grid, blocks = self.grid, [self.scratch["totals"]]
+        if grid.clustered:
+            peers = map(jnp.int32, range(grid.parts))
+            blocks = [plgpu.cluster_ref(blocks[0], {CLUSTER_AXIS: peer}) for peer in peers]
+        _synchronize(self.scratch["reduced"], clustered=grid.clustered)
+        row = Tile.row(grid.warpgroups * grid.tile.rows)
+        states = [[row.load(ref.at[f]) for f in range(self.reduction.fields)] for ref in blocks]
+        values = then(self._merge(states, row.across(0, 1)))
         return {name: values[name] for name in self.shared}
 
     def leave(self) -> None:
+        # A block's shared memory goes with it. Only once the others have used what they read
+        # there are their loads sure to be over: an earlier arrival can overtake them.
         if self.grid.clustered:
-            cluster.leave(self.scratch["cluster"])
+            _synchronize(self.scratch["done"], clustered=True)

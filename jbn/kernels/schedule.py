@@ -13,19 +13,17 @@ from jbn.kernels.hardware import Hardware
 from jbn.kernels.tiles import LANES, WARPS, WORD_BYTES, power_of_two_below, power_of_two_in
 
 _VECTOR = 4  # Wider ones load no faster, and double the per-channel values in registers.
+_COLUMNS = 64  # A whole cache line in half precision.
 _WARPGROUPS = 4  # Fills a core, at 128 registers a thread.
-_STEP_BYTES = 64  # A thread's loads in a step. A loop keeps two steps in flight.
+_STEP_BYTES = 128  # The most that a thread loads in a step. A loop keeps two steps in flight.
 _LONE_STEP = 16  # A thread's elements of each tensor, in a block that takes one step and goes.
-_MOST_STEP_BYTES = 128
 _MOST_TURNS = 512  # Bounds the rounding error of a thread's running sums.
-_STASH_BYTES = 52 << 10  # Four such blocks share a core, and hide each other's waits.
+_STASH_LOADS = 8
+_STASH_BYTES = 52 << 10  # Four such blocks share a core.
 _MOST_STASH_BYTES = 220 << 10
+_STASH_BLOCKS_PER_CORE = 3
 _MOST_BARRIERS = 32
-_STASH_WARPGROUP_BYTES = 110 << 10
-_STASH_WAVES = 4
-_STASH_STEP_BYTES = 64
-_PLANE_COLUMNS = 64
-_AHEAD_BYTES = 128
+_NARROW_FACTOR = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,11 +50,11 @@ def _matrix(sweep: Sweep, view: View, tensors: Values) -> Matrix:
 
 def _strip_columns(matrix: Matrix, itemsize: int, cached: bool) -> int:
     if matrix.by_plane:
-        return _PLANE_COLUMNS
+        return _COLUMNS
     # Memory favours wide strips, but they leave more partial totals for each block to merge.
     wide = itemsize == 2 and (matrix.columns >= 1024 or not cached)
     exact = power_of_two_in(matrix.columns)
-    return min(128 if wide else 64, exact) if exact >= LANES else 64
+    return min(_COLUMNS * (2 if wide else 1), exact) if exact >= LANES else _COLUMNS
 
 
 def _register_bytes(grid: Grid, itemsizes: Sequence[int]) -> int:
@@ -72,8 +70,8 @@ def _tiled(matrix: Matrix, itemsizes: Sequence[int], columns: int, step_bytes: i
         each = sum(max(vector * size, WORD_BYTES) for size in itemsizes)
         grid = Grid.of(matrix, columns=columns, vector=vector, loads=max(step_bytes // each, 1))
         held = _register_bytes(grid, itemsizes)
-        if held <= _MOST_STEP_BYTES or vector * max(itemsizes) <= WORD_BYTES:
-            return dataclasses.replace(grid, loads_ahead=held <= _AHEAD_BYTES)
+        if held <= _STEP_BYTES or vector * max(itemsizes) <= WORD_BYTES:
+            return dataclasses.replace(grid, loads_ahead=held <= _STEP_BYTES)
         vector //= 2
 
 
@@ -89,8 +87,7 @@ def _finishing(view: View, reduce: Grid) -> Grid:
 def _stashing(matrix: Matrix, tensors: Values, hardware: Hardware) -> Grid | None:
     """A grid whose clusters each hold one plane in shared memory, and so read it only once."""
     dtypes = [tensor.dtype for tensor in tensors.values()]
-    loads = _STASH_STEP_BYTES // (_VECTOR * sum(d.itemsize for d in dtypes if d != np.uint8))
-    tiled = Grid.of(matrix, columns=64, vector=_VECTOR, loads=max(loads, 1))
+    tiled = Grid.of(matrix, columns=_COLUMNS, vector=_VECTOR, loads=_STASH_LOADS)
     # The copy engine needs rows that start on 16 bytes, and tiles that start on 128.
     if any(matrix.columns * d.itemsize % 16 for d in dtypes) or tiled.tile.warps != (WARPS, 1):
         return None
@@ -99,16 +96,11 @@ def _stashing(matrix: Matrix, tensors: Values, hardware: Hardware) -> Grid | Non
     parts, most_parts = 1, power_of_two_below(min(hardware.largest_cluster, tiled.steps))
     while parts < most_parts and tiled.steps * step_bytes > parts * _STASH_BYTES:
         parts *= 2
-    # Where few blocks fit a core, each has more warpgroups.
-    warpgroups = min(-(-tiled.steps * step_bytes // (parts * _STASH_WARPGROUP_BYTES)), _WARPGROUPS)
-    grid = tiled.shared(power_of_two_below(warpgroups), parts=parts)
-    if grid.turns * grid.warpgroups * step_bytes > _MOST_STASH_BYTES:
-        grid = tiled.shared(1, parts=parts)
-    slots = grid.turns * grid.warpgroups
-    if grid.parts != parts or slots * step_bytes > _MOST_STASH_BYTES or slots > _MOST_BARRIERS:
+    grid = tiled.shared(1, parts=parts)
+    if grid.turns * step_bytes > _MOST_STASH_BYTES or grid.turns > _MOST_BARRIERS:
         return None
     # Blocks wait for their loads and for each other, which only more blocks can hide.
-    if grid.teams * grid.parts < _STASH_WAVES * hardware.cores:
+    if grid.teams * parts < _STASH_BLOCKS_PER_CORE * hardware.cores:
         return None
     return dataclasses.replace(grid, stashes=True)
 
@@ -134,7 +126,8 @@ def _filling(grid: Grid, cores: int) -> Grid:
 def choose(sweep: Sweep, view: View, tensors: Values, hardware: Hardware) -> Schedule:
     matrix = _matrix(sweep, view, tensors)
     itemsizes = [t.dtype.itemsize for t in tensors.values() if t.dtype != np.uint8]
-    cached = math.prod(view.shape) * max(itemsizes) <= hardware.cached_bytes
+    tensor_bytes = math.prod(view.shape) * max(itemsizes)
+    cached = tensor_bytes <= hardware.cached_bytes
     columns = _strip_columns(matrix, max(itemsizes), cached)
     # Many short blocks balance the cores better than a few long ones.
     lone = _tiled(matrix, itemsizes, columns, _LONE_STEP * sum(itemsizes))
@@ -144,11 +137,12 @@ def choose(sweep: Sweep, view: View, tensors: Values, hardware: Hardware) -> Sch
     if sweep.apply and matrix.by_plane and (stashing := _stashing(matrix, tensors, hardware)):
         return Schedule(matrix, stashing)
 
-    short = cached and max(itemsizes) == 2
-    grid = _filling(
-        _tiled(matrix, itemsizes, columns, _STEP_BYTES if short else _MOST_STEP_BYTES),
-        hardware.cores,
-    )
+    # Short steps let a small tensor overlap its loads with its arithmetic at all.
+    step_bytes = _STEP_BYTES // (2 if 4 * tensor_bytes <= hardware.cached_bytes else 1)
+    grid = _tiled(matrix, itemsizes, columns, step_bytes)
+    # Loads of under a word need more threads to keep memory busy, and leave registers for them.
+    narrow = grid.tile.vector * max(itemsizes) < WORD_BYTES
+    grid = _filling(grid, hardware.cores * (_NARROW_FACTOR if narrow else 1))
     streaming = dataclasses.replace(grid, streams=cached and hardware.has_cache_hints)
     if matrix.channels == view.channels and grid.parts == 1:
         return Schedule(matrix, streaming)

@@ -21,15 +21,15 @@ Loaded = dict[tuple[str, int, int], Array]  # By tensor, place in the step, and 
 
 
 def stash_types(grid: Grid, tensors: Refs) -> Refs:
-    """Shared memory for all that a block reads, and a barrier for each step."""
-    slots = (grid.warpgroups * grid.turns, grid.places_per_step)
+    """Shared memory for all that a block's one worker reads, and a barrier for each turn."""
+    slots = (grid.turns, grid.places_per_step)
     copies = grid.places_per_step * sum(tensor.shape[1] for tensor in tensors.values())
     return {
         "tensors": {
             name: plgpu.SMEM((*slots, tensor.shape[1], *grid.tile.shape), tensor.dtype)
             for name, tensor in tensors.items()
         },
-        "fetched": plgpu.Barrier(num_arrivals=copies, num_barriers=slots[0]),
+        "fetched": plgpu.Barrier(num_arrivals=copies, num_barriers=grid.turns),
     }
 
 
@@ -81,10 +81,6 @@ class Worker:
             for layer in range(ref.shape[1])
         }
 
-    def _slot(self, turn: Array | int) -> Array:
-        """Where a turn's tiles are in the stash."""
-        return turn * self.grid.warpgroups + self.warpgroup
-
     def _fetch(self, stash: Refs) -> None:
         """Starts to copy all of this worker's share to shared memory."""
 
@@ -92,18 +88,18 @@ class Worker:
         def _(index: Any) -> None:
             turn = self._turns - 1 - index
             for (name, number, layer), source in self._sources(turn).items():
-                slot = stash["tensors"][name].at[self._slot(turn), number, layer]
-                plgpu.copy_gmem_to_smem(source, slot, stash["fetched"].at[self._slot(turn)])
+                slot = stash["tensors"][name].at[turn, number, layer]
+                plgpu.copy_gmem_to_smem(source, slot, stash["fetched"].at[turn])
 
     def load(self, turn: Array | int, *, again: bool) -> Loaded:
         """Issues all of a step's loads, so that they are in flight together."""
         tile = self.grid.tile
         if self.stash and not again:
-            plgpu.barrier_wait(self.stash["fetched"].at[self._slot(turn)])
+            plgpu.barrier_wait(self.stash["fetched"].at[turn])
 
         def load_one(source: Any, name: str, number: int, layer: int) -> Array:
             if self.stash:
-                return tile.load(self.stash["tensors"][name].at[self._slot(turn), number, layer])
+                return tile.load(self.stash["tensors"][name].at[turn, number, layer])
             if (
                 again
                 and self.grid.streams
