@@ -16,6 +16,7 @@ from jax.interpreters import batching, mlir
 
 from jbn import kernels
 from jbn.autodiff import FlatFunction, flatten, primitive_like, vmap_over
+from jbn.formulas import convolution as convolutions
 from jbn.formulas.sweep import Sweep, Values, run_with_xla
 from jbn.formulas.view import View
 from jbn.kernels import hardware, interpreter
@@ -35,6 +36,7 @@ class Step:
         obstacle: Why the kernels cannot run it.
         drawback: Why XLA is the better default.
         interpreted: Whether it was traced inside `interpret_kernels`.
+        shapes: What `explain` shows, where the largest operands would not say enough.
     """
 
     operation: str
@@ -43,6 +45,7 @@ class Step:
     obstacle: str | None
     drawback: str | None
     interpreted: bool
+    shapes: str | None = None
 
     def __repr__(self) -> str:
         return f"{self.operation}.{self.name.replace(' ', '_')}"
@@ -180,3 +183,29 @@ def run_sweep(
     )
     mosaic = functools.partial(kernels.run_sweep, sweep, view, interpreted=step.interpreted)
     return _run(step, functools.partial(run_with_xla, sweep, view), mosaic, tensors, channel)
+
+
+def run_convolution(
+    convolution: convolutions.Convolution,
+    tensors: Values,
+    channel: Values,
+    *,
+    operation: str,
+    name: str,
+    implementation: Implementation,
+) -> Values:
+    """Runs `convolution` on the chosen path, and returns its outputs."""
+    obstacle = kernels.convolution_obstacle(convolution, tensors)
+    operand = tensors[convolutions.OPERANDS[convolution.direction][0]]
+    step = Step(
+        operation,
+        name,
+        implementation,
+        obstacle,
+        drawback=None if obstacle else kernels.convolution_drawback(convolution, tensors),
+        interpreted=_interpreting.value,
+        shapes=convolution.geometry.describe(operand.dtype),
+    )
+    xla = functools.partial(convolutions.run_with_xla, convolution)
+    mosaic = functools.partial(kernels.run_convolution, convolution, interpreted=step.interpreted)
+    return _run(step, xla, mosaic, tensors, channel)

@@ -10,7 +10,10 @@ from jbn import dispatch
 
 
 class ExplainedStep(NamedTuple):
-    """One step of a jbn operation. `shapes` are those of its full-size operands."""
+    """One step of a jbn operation.
+
+    `shapes` are those of its full-size operands, or a convolution's input and kernel.
+    """
 
     operation: str
     step: str
@@ -39,6 +42,8 @@ def _step_equations(jaxpr: Any) -> Iterator[Any]:
 
 
 def _shapes(equation: Any) -> str:
+    if described := equation.params["step"].shapes:
+        return described
     avals = [variable.aval for variable in equation.invars]
     size = max((aval.size, aval.ndim) for aval in avals)
     return " ".join(f"{a.dtype}{list(a.shape)}" for a in avals if (a.size, a.ndim) == size)
