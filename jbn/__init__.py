@@ -1,6 +1,8 @@
-"""Batch normalization and activations for JAX: accurate everywhere, fused on Hopper GPUs."""
+"""Batch normalization, activations and convolution for JAX: accurate, and fused on Hopper GPUs."""
 
 from jbn import activations, reference, testing
+from jbn.convolution.api import conv, conv_backward_data, conv_backward_weights, conv_transpose
+from jbn.convolution.general import conv_general_dilated
 from jbn.explanation import explain
 from jbn.normalization.api import batch_norm_backward, batch_norm_infer, batch_norm_train, moments
 from jbn.normalization.statistics import merge_moments, update_running
@@ -16,6 +18,11 @@ __all__ = [
     "batch_norm_backward",
     "batch_norm_infer",
     "batch_norm_train",
+    "conv",
+    "conv_backward_data",
+    "conv_backward_weights",
+    "conv_general_dilated",
+    "conv_transpose",
     "explain",
     "merge_moments",
     "moments",

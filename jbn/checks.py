@@ -30,14 +30,21 @@ def float_array(name: str, value: Any) -> jax.Array:
     return result
 
 
+def with_shape(name: str, value: Any, owner: str, shape: tuple[int, ...]) -> jax.Array:
+    """Returns `value` as a float array that has exactly `shape`, which is that of `owner`."""
+    result = float_array(name, value)
+    if result.shape != shape:
+        raise ValueError(f"{name} must have the shape of {owner}, {shape}, got {result.shape}")
+    return result
+
+
 def shaped_like(name: str, value: Any, other_name: str, other: jax.Array) -> jax.Array:
     """Returns `value` as a float array that has exactly the shape of `other`."""
-    result = float_array(name, value)
-    if result.shape != other.shape:
-        raise ValueError(
-            f"{name} must have the shape of {other_name}, {other.shape}, got {result.shape}"
-        )
-    return result
+    return with_shape(name, value, other_name, other.shape)
+
+
+def is_integer(value: Any) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 
 
 def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:

@@ -65,9 +65,7 @@ def network(
 
     def layer(i: int, x: jax.Array, stride: int = 1, skip: jax.Array | None = None) -> jax.Array:
         kernel, scale, bias = params.layers[i]
-        x = jax.lax.conv_general_dilated(
-            x, kernel, (stride, stride), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC")
-        )
+        x = jbn.conv(x, kernel, stride=stride)
         if not train:
             mean, var = running[i]
             return jbn.batch_norm_infer(x, mean, var, scale, bias, activation="relu", residual=skip)

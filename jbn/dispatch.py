@@ -82,8 +82,9 @@ def recording_choices() -> Iterator[dict[Step, Choice]]:
         _choices.reset(token)
 
 
-def _refuse(step: Step, obstacle: str) -> ValueError:
-    return ValueError(f'implementation="mosaic" cannot run {step.operation}: {obstacle}')
+def refusal(operation: str, obstacle: str) -> ValueError:
+    """The error for a call that demands kernels which cannot run it."""
+    return ValueError(f'implementation="mosaic" cannot run {operation}: {obstacle}')
 
 
 def _is_partitioned(axis_context: Any) -> bool:
@@ -109,7 +110,7 @@ def _choose(step: Step, module: Any, on_cuda: bool) -> Choice:
         drawback = "an exported program may run on any GPU"
     if step.implementation == "mosaic":
         if obstacle:
-            raise _refuse(step, obstacle)
+            raise refusal(step.operation, obstacle)
         return Choice("mosaic", 'implementation="mosaic"')
     if reason := obstacle or drawback:
         return Choice("xla", reason)
@@ -146,7 +147,7 @@ batching.fancy_primitive_batchers[step_p] = _batch
 def _run(step: Step, xla: Callable[..., Any], mosaic: Callable[..., Any], *args: Any) -> Any:
     """Binds a step whose two paths map the pytrees `args` to equal pytrees."""
     if step.implementation == "mosaic" and step.obstacle:
-        raise _refuse(step, step.obstacle)
+        raise refusal(step.operation, step.obstacle)
     leaves, tree = flatten(args)
     result_trees = []
 

@@ -45,6 +45,7 @@ SAMPLE_NORMALIZED = (SAMPLE - 3.0) / np.sqrt(3.5 + 1e-5)
 def operations(implementation):
     """A stand-in for `jbn`, or for `jbn.reference`, that is held to one path."""
     names = ["moments", "batch_norm_train", "batch_norm_infer", "batch_norm_backward"]
+    names += ["conv", "conv_backward_data", "conv_backward_weights", "conv_transpose"]
     return SimpleNamespace(
         implementation=implementation,
         merge_moments=jbn.merge_moments,
@@ -100,6 +101,27 @@ def train_through_moments(ops, inputs, **options):
 
 def infer(ops, inputs, **options):
     return ops.batch_norm_infer(**inputs, **options)
+
+
+def small_integers(shape, dtype="float32", *, seed=0):
+    """Values whose convolutions are exact in float32."""
+    return np.random.default_rng(seed).integers(-4, 5, shape).astype(dtype)
+
+
+def conv_inputs(shape=(4, 6, 5, 4), kernel_shape=(3, 2, 4, 6), dtype="float32"):
+    """Channels-last arguments of `conv` at stride 1 and SAME padding, whose sum has variance 1."""
+    parameter_type = "float64" if dtype == "float64" else "float32"
+    std = (2 * np.prod(kernel_shape[:-1])) ** -0.5
+    return {
+        "x": normal(shape, dtype),
+        "kernel": normal(kernel_shape, dtype, seed=1, std=std).astype(parameter_type),
+        "bias": normal(kernel_shape[-1], parameter_type, seed=2, std=0.5),
+        "residual": normal((*shape[:-1], kernel_shape[-1]), dtype, seed=3, std=0.5),
+    }
+
+
+def convolve(ops, inputs, **options):
+    return ops.conv(**inputs, precision="highest", **options)
 
 
 def check(ops, fn, *args, gradients=True, jit=True, **options):

@@ -186,7 +186,7 @@ def is_stem(geometry: Geometry, dtype: Any) -> bool:
 
 
 def product_of(
-    convolve: Callable[[Geometry, Array, Array], Array],
+    convolve: Callable[..., Array],
     direction: Direction,
     geometry: Geometry,
     tensors: Values,

@@ -10,6 +10,12 @@ nothing and always return float64. They need 64-bit mode around the outermost tr
 """
 
 from jbn.reference.activations import activate
+from jbn.reference.convolution import (
+    conv,
+    conv_backward_data,
+    conv_backward_weights,
+    conv_transpose,
+)
 from jbn.reference.normalization import (
     batch_norm_backward,
     batch_norm_infer,
@@ -24,6 +30,10 @@ __all__ = [
     "batch_norm_backward",
     "batch_norm_infer",
     "batch_norm_train",
+    "conv",
+    "conv_backward_data",
+    "conv_backward_weights",
+    "conv_transpose",
     "merge_moments",
     "moments",
     "update_running",

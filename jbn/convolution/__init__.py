@@ -1,0 +1,1 @@
+"""Convolution: argument checks, gradient rules and the stand-in for lax's function."""

@@ -1,0 +1,125 @@
+"""Convolution on checked arguments: its three steps, which are each other's gradient rules.
+
+The jitted functions here make an eager call one cached program, and lower equal layers once.
+"""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+from jax import Array
+
+from jbn import checks, dispatch
+from jbn.activations import Activation, Identity, Relu
+from jbn.autodiff import vary_together, with_custom_vjp
+from jbn.formulas.convolution import (
+    OPERANDS,
+    PRODUCTS,
+    BiasActivation,
+    Convolution,
+    Direction,
+    Epilogue,
+    Geometry,
+)
+from jbn.formulas.sweep import Values
+
+_SIDES: dict[Direction, str] = {"forward": "dy", "data": "x", "weights": "kernel"}
+"""The operand that each direction lacks, and whose shape its product has."""
+
+_STEP_NAMES = {"forward": "convolution", "data": "data gradient", "weights": "weight gradient"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """Everything static about a call. `unfused` tells that a callable is applied afterwards."""
+
+    operation: str
+    direction: Direction
+    geometry: Geometry
+    implementation: dispatch.Implementation
+    activation: Activation = Identity()  # noqa: RUF009  # It is frozen.
+    unfused: bool = False
+
+    def __post_init__(self) -> None:
+        checks.one_of("implementation", self.implementation, dispatch.IMPLEMENTATIONS)
+
+
+def _step(
+    options: Options,
+    direction: Direction,
+    values: Values,
+    out_types: dict[str, Any],
+    epilogue: Epilogue | None = None,
+) -> Values:
+    names = (*OPERANDS[direction], "residual")
+    tensors = {name: values[name] for name in names if name in values}
+    channel = {"bias": values["bias"]} if "bias" in values else {}
+    unfused = options.unfused and direction == "forward"
+    return dispatch.run_convolution(
+        Convolution(direction, options.geometry, epilogue, out_types),
+        *vary_together((tensors, channel)),
+        operation=options.operation,
+        name=_STEP_NAMES[direction] + " (activation unfused)" * unfused,
+        implementation=options.implementation,
+    )
+
+
+def _sharded_by_batch(inputs: Values) -> Values:
+    """Over explicit mesh axes, splits the tensors by batch alone and gathers the parameters."""
+    shardings = {name: jax.typeof(value).sharding for name, value in inputs.items()}
+    batched = [name for name in inputs if name not in ("kernel", "bias")]
+    leader = next((shardings[name] for name in batched if shardings[name].spec[0]), None)
+
+    def place(name: str) -> Array:
+        own = shardings[name]
+        target = leader if leader and name in batched else own
+        spec = (target.spec[0] if name in batched else None, *[None] * (inputs[name].ndim - 1))
+        if tuple(own.spec) == spec:
+            return inputs[name]
+        return jax.reshard(inputs[name], target.update(spec=spec))
+
+    return {name: place(name) for name in inputs}
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def convolve(options: Options, inputs: Values) -> Array:
+    """One direction's product. Forward, `inputs` may also hold `bias` and `residual`."""
+    direction, activation = options.direction, options.activation
+    operands, result = OPERANDS[direction], PRODUCTS[direction]
+    dtype = inputs["x" if "x" in operands else "dy"].dtype
+    wide = checks.working_type(dtype)
+    types = {name: value.dtype for name, value in inputs.items()}
+    is_plain = len(inputs) == len(operands) and activation == Identity()
+    epilogue = None if is_plain else BiasActivation(activation)
+
+    def forward(inputs: Values, saving: bool) -> tuple[Array, None, Any]:
+        values = {name: v.astype(wide if name == "bias" else dtype) for name, v in inputs.items()}
+        # ReLU's output is positive just where its input is, so nothing more need be stored.
+        stores_z = saving and activation not in (Identity(), Relu())
+        out_types = dict.fromkeys((result, "z") if stores_z else (result,), dtype)
+        outputs = _step(options, direction, values, out_types, epilogue)
+        z = None if activation == Identity() else outputs.get("z", outputs[result])
+        return outputs[result], None, ({name: values[name] for name in operands}, z)
+
+    def backward(saved: tuple[Values, Array | None], cotangent: Array) -> Values:
+        values, z = saved
+        dz = cotangent if z is None else activation.backward(cotangent, z)
+        values, found = values | {_SIDES[direction]: dz}, {"residual": dz}
+        for other, side in _SIDES.items():
+            if other != direction:
+                # A float32 kernel's gradient need not pass through half precision.
+                out_types = {PRODUCTS[other]: wide if types[side] == wide else dtype}
+                found[side] = _step(options, other, values, out_types)[PRODUCTS[other]]
+        if "bias" in types:
+            axes = [axis for axis in range(dz.ndim) if axis != options.geometry.channel_axis]
+            found["bias"] = dz.sum(axes, dtype=wide)
+        return found
+
+    return with_custom_vjp(forward, backward, _sharded_by_batch(inputs))[0]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def add_bias(geometry: Geometry, y: Array, bias: Array) -> Array:
+    wide = checks.working_type(y.dtype)
+    return (y.astype(wide) + geometry.spread(bias.astype(wide))).astype(y.dtype)
