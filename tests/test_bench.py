@@ -1,7 +1,6 @@
 """The benchmark's checks, arithmetic and command line. Nothing here depends on how fast it ran."""
 
 import json
-from argparse import Namespace
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +11,7 @@ import jbn
 from jbn.activations import NAMES
 from jbn.bench import plain
 from jbn.bench.case import Runner
-from jbn.bench.cli import main
+from jbn.bench.cli import main, make_parser
 from jbn.bench.measure import Result, Row
 from jbn.bench.report import Report
 from jbn.bench.suites import SUITES
@@ -71,6 +70,26 @@ def test_pytorch_computes_the_same_thing(bench):
     assert max(report["cases"][0]["results"]["torch"]["errors"].values()) < TOLERANCES["float32"]
 
 
+@pytest.mark.parametrize("peer", ["lax", pytest.param("torch", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("layer", "name", "outputs"),
+    [
+        ("6,3,2,2", "to 6 3x3 stride 2 groups 2 bfloat16 y,dx,dkernel", {"y", "dx", "dkernel"}),
+        pytest.param(
+            "6,1 --residual", "to 6 1x1 +bias +res relu bfloat16 y", {"y"}, marks=pytest.mark.slow
+        ),
+    ],
+)
+def test_convolution(bench, peer, layer, name, outputs):
+    if peer == "torch":
+        pytest.importorskip("torch")
+    status, report = bench(f"convolution --shape 2,7,6,4 --filter {layer} --contenders jbn,{peer}")
+    assert status == 0
+    (case,) = report["cases"]
+    assert case["case"] == f"2x7x6x4 {name}"
+    assert [set(result["errors"]) for result in case["results"].values()] == [outputs] * 2
+
+
 def refuse(y):
     raise ValueError("[/no] kernel")
 
@@ -107,6 +126,11 @@ def test_a_wrong_result_is_not_timed(bench, monkeypatch, capsys, spoil, failure)
         ("--shape 8,8,8 --axis 2,-1", "distinct axes"),
         ("--residual", "need --shape"),
         ("activations --shape 8,8 --residual", "do not apply"),
+        ("convolution --shape 2,8,8,4", "needs --shape N,H,W,C and --filter"),
+        ("convolution --shape 2,8,8,4 --filter 6,3,1,4", "groups must divide 4 and 6"),
+        ("convolution --shape 2,8,8,4 --filter 6,3 --activation elu", "needs --residual"),
+        ("convolution --axis 1", "does not apply"),
+        ("--filter 6,3", "describes a convolution"),
         ("--dtype int8", "--dtype"),
         ("--activation swoosh", "--activation"),
         ("--case 13x13", "is in none of these names"),
@@ -122,10 +146,11 @@ def test_bad_arguments(capsys, tmp_path, command, message):
 
 
 @pytest.mark.parametrize(
-    ("suite", "count"), [("training", 18), ("inference", 18), ("activations", 2 * len(NAMES))]
+    ("suite", "count"),
+    [("training", 18), ("inference", 18), ("activations", 2 * len(NAMES)), ("convolution", 17)],
 )
 def test_the_standard_cases(suite, count):
-    options = Namespace(shape=None, axis=None, residual=False, dtype=None, activation=None)
+    options = make_parser().parse_args([suite])
     assert len({case.name for case in SUITES[suite].cases(options)}) == count
 
 

@@ -71,8 +71,8 @@ def make_parser() -> argparse.ArgumentParser:
         "--contenders",
         type=lambda text: text.split(","),
         metavar="A,B",
-        help=f"{offered}. flax-stable has use_fast_variance=False. By default jbn, flax or jax, "
-        "and PyTorch where installed (torch-compile only on a GPU)",
+        help=f"{offered}. flax-stable has use_fast_variance=False. By default jbn, flax, "
+        "jax or lax, and PyTorch where installed (torch-compile only on a GPU)",
     )
     add("--json", type=Path, metavar="FILE", help="also write times, errors and kernels to FILE")
     add("--kernels", action="store_true", help="print the time of every GPU kernel")
@@ -86,7 +86,12 @@ def make_parser() -> argparse.ArgumentParser:
     add = parser.add_argument_group("a layer of your own").add_argument
     add("--shape", type=integers, metavar="N,H,W,C", help="the input's shape, of any rank from 2")
     add("--axis", type=integers, help="the feature axis or axes; default: -1")
-    add("--residual", action="store_true", help="add a residual before the activation")
+    add(
+        "--residual",
+        action="store_true",
+        help="add a residual before the activation; a convolution gets a bias, and no gradients",
+    )
+    add("--filter", type=integers, metavar="OUT,WINDOW[,STRIDE[,GROUPS]]", help="a convolution's")
     add = parser.add_argument_group("for your own layer or the standard ones").add_argument
     add("--dtype", choices=("bfloat16", "float16", "float32"), help="default: bfloat16")
     add("--activation", choices=ACTIVATIONS, help="default: relu")
@@ -107,6 +112,8 @@ def positive_integer(text: str) -> int:
 
 
 def chosen_cases(suite: Suite, options: argparse.Namespace) -> list[Case]:
+    if options.filter and options.suite != "convolution":
+        raise ValueError(f"--filter describes a convolution; the suite is {options.suite}")
     cases = suite.cases(options)
     texts = options.case or [""]
     for text in texts:

@@ -101,13 +101,66 @@ class TorchTraining:
         else:
             tensor = tensor.unflatten(1, self.layer.feature_shape)
             tensor = tensor.movedim(self.torch_axes, self.layer.feature_axes)
-        tensor = tensor.detach().contiguous()
-        wait({name: tensor})
-        return jax.dlpack.from_dlpack(tensor)
+        return as_jax(tensor)
 
     @property
     def torch_axes(self) -> tuple[int, ...]:
         return tuple(range(1, 1 + len(self.layer.feature_axes)))
+
+
+@dataclass(frozen=True)
+class TorchConvolution:
+    """An eager NHWC convolution and its `gradients`; with an `activation`, bias and residual."""
+
+    stride: int
+    padding: int
+    groups: int
+    gradients: tuple[str, ...]
+    activation: str | None
+
+    def prepare(self, inputs: Specs, pool: Executor) -> Bind:
+        return self.bind
+
+    def bind(self, input_sets: Sequence[Arrays]) -> Runner:
+        # As for JAX's contenders: cuDNN's algorithms are timed, and float32 keeps its bits.
+        torch.backends.cudnn.benchmark = True
+        torch.backends.cudnn.allow_tf32 = False
+
+        def call(arrays: Arrays) -> Callable[[], Tensors]:
+            tensors = {name: self.to_torch(name, array) for name, array in arrays.items()}
+            wait(tensors)
+            return partial(self.step, tensors)
+
+        def outputs(tensors: Tensors) -> Arrays:
+            orders = {name: (2, 3, 1, 0) if name == "dkernel" else (0, 2, 3, 1) for name in tensors}
+            return {name: as_jax(t.permute(orders[name])) for name, t in tensors.items()}
+
+        return Runner([call(arrays) for arrays in input_sets], wait, outputs)
+
+    def step(self, tensors: Tensors) -> Tensors:
+        x, kernel, bias = tensors["x"], tensors["kernel"], tensors.get("bias")
+        y = functional.conv2d(x, kernel, bias, self.stride, self.padding, groups=self.groups)
+        if self.activation:
+            y = ACTIVATIONS[self.activation](y + tensors["residual"])
+        leaves = [tensors[name] for name in self.gradients]
+        found = torch.autograd.grad(y, leaves, tensors["dy"]) if leaves else ()
+        return {"y": y} | {f"d{name}": g for name, g in zip(self.gradients, found, strict=True)}
+
+    def to_torch(self, name: str, array: jax.Array) -> torch.Tensor:
+        """A `channels_last` tensor in PyTorch's order of axes. Only the kernel is copied."""
+        tensor = torch.from_dlpack(array)
+        if name == "kernel":
+            tensor = tensor.permute(3, 2, 0, 1).clone(memory_format=torch.channels_last)
+        elif name != "bias":
+            tensor = tensor.permute(0, 3, 1, 2)
+        return tensor.detach().requires_grad_(name in self.gradients)
+
+
+def as_jax(tensor: torch.Tensor) -> jax.Array:
+    # Flat, since PyTorch leaves any stride on an axis of size 1, and JAX reads a layout from it.
+    flat = tensor.detach().contiguous().view(-1)
+    wait({"flat": flat})
+    return jax.dlpack.from_dlpack(flat).reshape(tuple(tensor.shape))
 
 
 def wait(tensors: Tensors) -> None:
