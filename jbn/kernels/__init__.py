@@ -1,28 +1,40 @@
 """Mosaic GPU kernels, and what they take. Pallas is imported only when one is lowered."""
 
-from typing import Any
-
 import jax
 import numpy as np
 
+from jbn.formulas.convolution import Convolution
 from jbn.formulas.sweep import Sweep, Values
 from jbn.formulas.view import View
 from jbn.kernels import hardware
+from jbn.kernels.convolution import support
 
 _OLDEST_JAX = (0, 11, 2)
 _LONGEST_AXIS = 2**30  # Leaves room to index past the end in 32 bits.
 
 
-def sweep_obstacle(view: View, tensors: Values) -> str | None:
-    """Why the kernels cannot run a sweep over these tensors."""
+def _obstacle(tensors: Values) -> str | None:
+    """Why no kernel at all can take these tensors."""
     if jax.__version_info__ < _OLDEST_JAX:
         return f"kernels need jax {'.'.join(map(str, _OLDEST_JAX))} or newer, got {jax.__version__}"
-    if any(tensor.dtype == np.float64 for tensor in tensors.values()):
-        return "kernels take float16, bfloat16 and float32, got float64"
-    if not view.is_static:
-        return f"kernels need a fixed shape, got {view.shape}"
-    if 0 in view.shape:
-        return f"the array is empty, of shape {view.shape}"
+    for tensor in tensors.values():
+        if tensor.dtype == np.float64:
+            return "kernels take float16, bfloat16 and float32, got float64"
+        if not all(isinstance(size, int) for size in tensor.shape):
+            return f"kernels need a fixed shape, got {tensor.shape}"
+        if not tensor.size:
+            return f"the array is empty, of shape {tensor.shape}"
+    return None
+
+
+def _target(interpreted: bool) -> hardware.Hardware:
+    return hardware.INTERPRETER if interpreted else hardware.local()
+
+
+def sweep_obstacle(view: View, tensors: Values) -> str | None:
+    """Why the kernels cannot run a sweep over these tensors."""
+    if obstacle := _obstacle(tensors):
+        return obstacle
     if not view.is_adjacent:
         return f"kernels need the feature axes to be adjacent, got axes {view.axes}"
     if max(view.rows, view.row_length) > _LONGEST_AXIS:
@@ -36,22 +48,27 @@ def run_sweep(
     """Returns the per-channel results and the output tensors, from kernels."""
     from jbn.kernels import runner
 
-    target = hardware.INTERPRETER if interpreted else hardware.local()
-    return runner.run(sweep, view, tensors, channel, target)
+    return runner.run(sweep, view, tensors, channel, _target(interpreted))
 
 
-def convolution_obstacle(convolution: Any, tensors: Values) -> str | None:
+def convolution_obstacle(convolution: Convolution, tensors: Values) -> str | None:
     """Why the kernels cannot run a convolution of these tensors."""
-    return "there is no kernel for this convolution"
+    return _obstacle(tensors) or support.obstacle(convolution, tensors)
 
 
-def convolution_drawback(convolution: Any, tensors: Values) -> str | None:
+def convolution_drawback(convolution: Convolution, tensors: Values) -> str | None:
     """Why XLA is the better default for a convolution that the kernels can run."""
-    return None
+    return support.drawback(convolution)
 
 
 def run_convolution(
-    convolution: Any, tensors: Values, channel: Values, *, interpreted: bool
+    convolution: Convolution, tensors: Values, channel: Values, *, interpreted: bool
 ) -> Values:
     """Returns the output tensors, from kernels."""
-    raise NotImplementedError
+    from jbn.kernels.convolution import dense, dense_weights, depthwise
+
+    if support.is_depthwise(convolution.geometry):
+        return depthwise.run(convolution, tensors, channel, _target(interpreted))
+    if convolution.direction == "weights":
+        return dense_weights.run(convolution, tensors, _target(interpreted))
+    return dense.run(convolution, tensors, channel, _target(interpreted))

@@ -16,16 +16,17 @@ class Hardware:
         cores: Streaming multiprocessors.
         largest_cluster: Blocks that can read each other's shared memory.
         cached_bytes: The size of tensor up to which the L2 cache is worth planning for.
-        has_cache_hints: Whether loads and stores can carry them.
+        interpreted: Pallas's interpreter has no cache hints, no copies from before a tensor's start,
+            and no second view of shared memory.
     """
 
     cores: int = 132
     largest_cluster: int = 16
     cached_bytes: int = 64 << 20
-    has_cache_hints: bool = True
+    interpreted: bool = False
 
 
-INTERPRETER = Hardware(largest_cluster=1, has_cache_hints=False)
+INTERPRETER = Hardware(largest_cluster=1, interpreted=True)
 
 
 def _gpu() -> Any:

@@ -23,7 +23,6 @@ _STASH_BYTES = 52 << 10  # Four such blocks share a core.
 _MOST_STASH_BYTES = 220 << 10
 _STASH_BLOCKS_PER_CORE = 3
 _MOST_BARRIERS = 32
-_NARROW_FACTOR = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -141,9 +140,9 @@ def choose(sweep: Sweep, view: View, tensors: Values, hardware: Hardware) -> Sch
     step_bytes = _STEP_BYTES // (2 if 4 * tensor_bytes <= hardware.cached_bytes else 1)
     grid = _tiled(matrix, itemsizes, columns, step_bytes)
     # Loads of under a word need more threads to keep memory busy, and leave registers for them.
-    narrow = grid.tile.vector * max(itemsizes) < WORD_BYTES
-    grid = _filling(grid, hardware.cores * (_NARROW_FACTOR if narrow else 1))
-    streaming = dataclasses.replace(grid, streams=cached and hardware.has_cache_hints)
+    narrow = matrix.by_plane and grid.tile.vector * max(itemsizes) < WORD_BYTES
+    grid = _filling(grid, hardware.cores * (2 if narrow else 1))
+    streaming = dataclasses.replace(grid, streams=cached and not hardware.interpreted)
     if matrix.channels == view.channels and grid.parts == 1:
         return Schedule(matrix, streaming)
     if matrix.channels == view.channels and sweep.apply and cached:

@@ -1,0 +1,1 @@
+"""Convolution kernels: channels-last and two-dimensional."""

@@ -1,0 +1,164 @@
+"""Boxes of (images, rows, columns) as rows of a tensor-core operand, and the loop over them."""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jbn.formulas.convolution import Direction, Geometry
+from jbn.kernels.convolution.common import ceil_div
+from jbn.kernels.hardware import Hardware
+
+CHUNK = 64  # Half-precision channels in a swizzled row of 128 bytes.
+_SWIZZLE = plgpu.SwizzleTransform(128)
+OPERAND = (plgpu.TilingTransform((8, CHUNK)), _SWIZZLE)
+_RefUnion = getattr(pl, "RefUnion", None) or plgpu.RefUnion  # It moved in jax 0.12.
+
+
+def flattened(geometry: Geometry) -> Geometry:
+    """A pointwise convolution as one of single pixels, which boxes of any size cover well."""
+    if (geometry.window, geometry.stride, geometry.padding) != ((1, 1), (1, 1), ((0, 0), (0, 0))):
+        return geometry
+    pixels = math.prod(geometry.input_shape[:-1])
+    return dataclasses.replace(geometry, input_shape=(pixels, 1, 1, geometry.in_channels))
+
+
+def choose(cells: Sequence[int], size: int) -> tuple[int, ...]:
+    """The box of `size` cells that overhangs least, and then has the longest runs in memory."""
+    sides = [1 << n for n in range(size.bit_length())]
+    options = (box for box in itertools.product(sides, repeat=3) if math.prod(box) == size)
+    return min(options, key=lambda box: (math.prod(map(ceil_div, cells, box)), box))
+
+
+def by_phase(tensor: Array, steps: Sequence[int]) -> Array:
+    """As `[images, rows, phase, columns, phase, channels]`, so that strided cells are adjacent."""
+    images, height, width, channels = tensor.shape
+    tensor = jnp.pad(tensor, ((0, 0), (0, -height % steps[0]), (0, -width % steps[1]), (0, 0)))
+    return tensor.reshape(images, -1, steps[0], ceil_div(width, steps[1]), steps[1], channels)
+
+
+def from_phases(tensor: Array, shape: Sequence[int]) -> Array:
+    images, rows, down, columns, across, channels = tensor.shape
+    return tensor.reshape(images, rows * down, columns * across, channels)[
+        :, : shape[1], : shape[2]
+    ]
+
+
+def window(
+    ref: Any,
+    box: Sequence[int],
+    cells: Sequence[Any],
+    offsets: Sequence[Any],
+    channel: Any,
+    channels: int = CHUNK,
+) -> Any:
+    """The box numbered `cells` of a tensor `by_phase`, shifted by `offsets` positions."""
+    index = [pl.ds(cells[0] * box[0], box[0])]
+    for axis, offset in enumerate(offsets, 1):
+        shift, phase = (offset >> 1, offset & 1) if ref.shape[2 * axis] == 2 else (offset, 0)
+        index += [pl.ds(cells[axis] * box[axis] + shift, box[axis]), phase]
+    return ref.at[(*index, pl.ds(channel, channels))]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Staged:
+    """Slots of shared memory that the copy engine sees as boxes, and the tensor cores as matrices.
+
+    On the GPU both are views of the same bytes. The interpreter keeps two buffers, and copies.
+    """
+
+    refs: Any
+
+    @classmethod
+    def of(cls, slots: int, box: Sequence[int], dtype: Any, hardware: Hardware) -> "Staged":
+        views = (
+            plgpu.SMEM((slots, *box, CHUNK), dtype, transforms=(_SWIZZLE,)),
+            plgpu.SMEM((slots, math.prod(box), CHUNK), dtype, transforms=OPERAND),
+        )
+        return cls(list(views) if hardware.interpreted else _RefUnion(*views))
+
+    def box(self, slot: Any) -> Any:
+        boxes, _ = self.refs
+        return boxes.at[slot]
+
+    def matrix(self, slot: Any) -> Any:
+        """What has arrived in `box(slot)`."""
+        _, matrices = self.refs
+        if isinstance(self.refs, list):
+            matrices[slot] = self.box(slot)[...].reshape(-1, CHUNK)
+            plgpu.commit_smem()
+        return matrices.at[slot]
+
+    def store(self, slot: int, matrix: Array, destination: Any) -> None:
+        """Starts to copy `matrix` to a box of global memory."""
+        boxes, matrices = self.refs
+        if isinstance(self.refs, list):
+            boxes[slot] = matrix.reshape(boxes.shape[1:])
+        else:
+            matrices[slot] = matrix
+        plgpu.commit_smem()
+        plgpu.copy_smem_to_gmem(boxes.at[slot], destination)
+
+
+def load_channels(ref: Any, start: Array, rows: int) -> Array:
+    layout = plgpu.Layout.WGMMA
+    vector = plgpu.load(ref.at[pl.ds(start, CHUNK)], layout=layout.reduce(0), optimized=False)
+    return plgpu.layout_cast(lax.broadcast_in_dim(vector, (rows, CHUNK), (1,)), layout)
+
+
+def same_group(per_group: int, out_channels: int) -> Array:
+    """Which of its chunk's input channels each output channel reads, as `[CHUNK, out]`."""
+    return jnp.arange(CHUNK)[:, None] // per_group == jnp.arange(out_channels) % CHUNK // per_group
+
+
+def weight_matrices(kernel: Array, groups: int, direction: Direction) -> Array:
+    """`[taps, in, out]` in whole chunks. Narrow groups become one block of a diagonal each."""
+    *_, per_group, out_channels = kernel.shape
+    matrices = kernel.reshape(-1, per_group, out_channels)
+    if groups > 1:
+        repeated = jnp.tile(matrices, (1, CHUNK // per_group, 1))
+        matrices = jnp.where(same_group(per_group, out_channels), repeated, 0)
+    matrices = jnp.pad(matrices, [(0, 0), *((0, -size % CHUNK) for size in matrices.shape[1:])])
+    if groups > 1 and direction == "data":
+        blocks = matrices.reshape(len(matrices), CHUNK, -1, CHUNK)
+        return blocks.swapaxes(1, 2).reshape(len(matrices), -1, CHUNK)
+    return matrices
+
+
+def accumulate(
+    shapes: Sequence[tuple[int, int]],
+    steps: Array,
+    stages: int,
+    start: Callable[[Any, Any], None],
+    multiply: Callable[..., None],
+    ready: Any,
+) -> list[Array]:
+    """Sums `multiply(*accumulators, slot)` over steps that `start(index, slot)` fetches."""
+    for index in range(stages):
+        pl.when(index < steps)(functools.partial(start, index, index))
+
+    def scoped(*accumulators: Any) -> list[Array]:
+        @pl.loop(jnp.int32(0), steps)
+        def _(index: Any) -> None:
+            slot = lax.rem(index, jnp.int32(stages))
+            plgpu.barrier_wait(ready.at[slot])
+            multiply(*accumulators, slot)
+            plgpu.wgmma_wait(len(accumulators))  # The step before has then been read.
+
+            @pl.when((index > 0) & (index - 1 + stages < steps))
+            def _() -> None:
+                plgpu.commit_smem()
+                start(index - 1 + stages, lax.rem(index - 1, jnp.int32(stages)))
+
+        return [accumulator[...] for accumulator in accumulators]
+
+    return list(pl.run_scoped(scoped, *(plgpu.ACC(shape, jnp.float32) for shape in shapes)))

@@ -1,0 +1,135 @@
+"""The weight gradient of a dense convolution, as matrix products that sum over pixels.
+
+A *unit* is one tap's chunk of input channels. A block multiplies a few units of `x` by the same
+boxes of `dy`, over its share of the boxes. XLA adds the shares up, in a fixed order.
+"""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jbn.formulas.convolution import Convolution
+from jbn.formulas.sweep import Values
+from jbn.kernels.convolution import boxes
+from jbn.kernels.convolution.boxes import CHUNK, OPERAND
+from jbn.kernels.convolution.common import Refs, ceil_div, epilogue, fetch, launch, unravel
+from jbn.kernels.convolution.stencil import Stencil, stencils_over
+from jbn.kernels.hardware import Hardware
+
+_STAGES = 3
+_PIXELS = 64
+_BLOCKS_PER_CORE = 2
+_WIDE = 2 * CHUNK
+_UNITS = 2
+
+
+@dataclasses.dataclass(frozen=True)
+class Correlation:
+    """`counts` boxes cover `dy`, and `shares` blocks divide them."""
+
+    stencils: Sequence[Stencil]
+    box: tuple[int, ...]
+    counts: tuple[int, ...]
+    chunks: int
+    units: int
+    columns: int
+    shares: int
+    diagonal: bool
+
+    def body(self, block: Sequence[Array], ins: Refs, outs: Refs, scratch: Refs) -> None:
+        share, first_unit, column = block[0], block[1] * self.units, block[2] * self.columns
+        steps = lax.div(math.prod(self.counts) + self.shares - 1 - share, jnp.int32(self.shares))
+        dy, wide = scratch["dy"], self.columns > CHUNK
+
+        def start(index: Any, slot: Any) -> None:
+            cells = unravel(index * self.shares + share, self.counts)
+            ready = scratch["ready"].at[slot]
+            for number, x in enumerate(scratch["x"]):
+                # A unit past the last one is computed, and dropped.
+                *taps, chunk = unravel(
+                    first_unit + number, (0, len(self.stencils[1].links), self.chunks)
+                )
+                offsets = [
+                    s.first + tap * s.spacing[1] for s, tap in zip(self.stencils, taps, strict=True)
+                ]
+                channel = column if self.diagonal else chunk * CHUNK
+                fetch(boxes.window(ins["x"], self.box, cells, offsets, channel), x.box(slot), ready)
+            if wide:
+                pixel = (cells[1] * self.counts[2] + cells[2]) * (
+                    ins["dy"].shape[1] // math.prod(self.counts[1:])
+                )
+                source = ins["dy"].at[
+                    pl.ds(cells[0] * _PIXELS, _PIXELS),
+                    pl.ds(pl.multiple_of(pixel + column, CHUNK), self.columns),
+                ]
+                fetch(source, dy.at[slot], ready)
+            else:
+                fetch(boxes.window(ins["dy"], self.box, cells, (0, 0), column), dy.box(slot), ready)
+
+        def multiply(*arguments: Any) -> None:
+            *accumulators, slot = arguments
+            matrix = dy.at[slot] if wide else dy.matrix(slot)
+            for accumulator, x in zip(accumulators, scratch["x"], strict=True):
+                plgpu.wgmma(accumulator, x.matrix(slot).transpose((1, 0)), matrix)
+
+        shapes = [(CHUNK, self.columns)] * self.units
+        sums = boxes.accumulate(shapes, steps, _STAGES, start, multiply, scratch["ready"])
+        for number, total in enumerate(sums):
+            outs["partials"][share, first_unit + number, :, pl.ds(column, self.columns)] = total
+
+
+def run(convolution: Convolution, tensors: Values, hardware: Hardware) -> Values:
+    """Returns the weight gradient."""
+    geometry = boxes.flattened(convolution.geometry)
+    x, dy = tensors["x"].reshape(geometry.input_shape), tensors["dy"].reshape(geometry.output_shape)
+    x, stencils = stencils_over(x, "weights", geometry, hardware)
+    diagonal, out_channels, taps = (
+        geometry.groups > 1,
+        geometry.out_channels,
+        math.prod(geometry.window),
+    )
+    chunks = 1 if diagonal else ceil_div(geometry.in_channels, CHUNK)
+    # The copy engine lays out more than a chunk of columns only for rows along one whole axis.
+    wide = not diagonal and out_channels % _WIDE == 0 and geometry.batch % _PIXELS == 0
+    box = (_PIXELS, 1, 1) if wide else boxes.choose(dy.shape[:3], _PIXELS)
+    columns = _WIDE if wide else CHUNK
+    most_units = _UNITS if wide else 2 * _UNITS
+    unit_groups = ceil_div(taps * chunks, most_units)
+    units = ceil_div(taps * chunks, unit_groups)
+    counts = tuple(map(ceil_div, dy.shape[:3], box))
+    tiles = (unit_groups, ceil_div(out_channels, columns))
+    shares = min(
+        max(_BLOCKS_PER_CORE * hardware.cores // math.prod(tiles), 1),
+        ceil_div(math.prod(counts), 2 * _STAGES),
+    )
+    correlation = Correlation(stencils, box, counts, chunks, units, columns, shares, diagonal)
+
+    ins = {
+        "x": boxes.by_phase(x, geometry.stride),
+        "dy": dy.reshape(len(dy), -1) if wide else boxes.by_phase(dy, (1, 1)),
+    }
+    shape = (shares, unit_groups * units, CHUNK, tiles[1] * columns)
+    scratch = {
+        "x": [boxes.Staged.of(_STAGES, box, x.dtype, hardware) for _ in range(units)],
+        "dy": plgpu.SMEM((_STAGES, _PIXELS, columns), dy.dtype, transforms=OPERAND)
+        if wide
+        else boxes.Staged.of(_STAGES, box, dy.dtype, hardware),
+        "ready": plgpu.Barrier(num_arrivals=units + 1, num_barriers=_STAGES),
+    }
+    outs = {"partials": jax.ShapeDtypeStruct(shape, jnp.float32)}
+    partials = launch("jbn_dense_weights", correlation.body, (shares, *tiles), ins, outs, scratch)[
+        "partials"
+    ]
+    totals = partials[:, : taps * chunks, :, :out_channels].sum(0).reshape(taps, -1, out_channels)
+    per_group = geometry.kernel_shape[2]
+    if diagonal:
+        own = jnp.where(boxes.same_group(per_group, out_channels), totals, 0)
+        totals = own.reshape(taps, -1, per_group, out_channels).sum(1)
+    return epilogue(convolution, totals[:, :per_group].reshape(geometry.kernel_shape), {}, {})
