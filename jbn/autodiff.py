@@ -124,6 +124,22 @@ def _push_forward(vjp: Any, out: Any, tangents: Sequence[jax.Array]) -> Any:
     return out_tree.unflatten(_linear_p.bind(*saved, *tangents, push=push, pull=pull, saved=split))
 
 
+def transposed(
+    linear: Callable[[jax.Array], jax.Array],
+    shape: tuple[int, ...],
+    cotangent: jax.Array,
+    *,
+    replicated: bool = False,
+) -> jax.Array:
+    """The transpose of `linear`, a function of an array of `shape`, applied to `cotangent`.
+
+    That array has the cotangent's type and, unless it is `replicated`, its sharding.
+    """
+    like = jax.typeof(cotangent)
+    sharding = like.sharding.update(spec=()) if replicated else like.sharding
+    return jax.linear_transpose(linear, like.update(shape=shape, sharding=sharding))(cotangent)[0]
+
+
 def vary_together(tree: Any, like: Any = ()) -> Any:
     """Under `shard_map`, makes each leaf vary over every axis that any leaf, or `like`, does."""
 

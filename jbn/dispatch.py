@@ -17,6 +17,7 @@ from jax.interpreters import batching, mlir
 from jbn import kernels
 from jbn.autodiff import FlatFunction, flatten, primitive_like, vmap_over
 from jbn.formulas import convolution as convolutions
+from jbn.formulas.geometry import OPERANDS
 from jbn.formulas.sweep import Sweep, Values, run_with_xla
 from jbn.formulas.view import View
 from jbn.kernels import hardware, interpreter
@@ -197,7 +198,7 @@ def run_convolution(
 ) -> Values:
     """Runs `convolution` on the chosen path, and returns its outputs."""
     obstacle = kernels.convolution_obstacle(convolution, tensors)
-    operand = tensors[convolutions.OPERANDS[convolution.direction][0]]
+    operand = tensors[OPERANDS[convolution.direction][0]]
     step = Step(
         operation,
         name,

@@ -19,6 +19,8 @@ from support import (
 import jbn
 from jbn import reference
 from jbn.formulas import convolution as formulas
+from jbn.formulas import stem
+from jbn.formulas.geometry import OPERANDS, Geometry
 from jbn.testing import assert_close, assert_matches_reference
 
 slow = partial(pytest.param, marks=pytest.mark.slow)
@@ -107,13 +109,13 @@ def test_integers_are_exact_in_every_direction(xla_ops, case):
 def test_the_stem_over_blocks_is_exact(shape, window, padding):
     options = {"stride": (2, 2), "padding": padding}
     operands = integer_operands(shape, (*window, shape[-1], 8), "bfloat16", **options)
-    geometry = formulas.Geometry(shape, operands[1].shape, True, dilation=(1, 1), **options)
-    assert formulas.is_stem(geometry, "bfloat16")
+    geometry = Geometry(shape, operands[1].shape, True, dilation=(1, 1), **options)
+    assert stem.applies(geometry, "bfloat16")
 
     @jax.jit
     def products(tensors):
-        product = partial(formulas.product_of, formulas.convolve_as_stem)
-        return [product(direction, geometry, tensors) for direction in formulas.OPERANDS]
+        product = partial(stem.Stem(geometry, outputs=1).product, formulas.product_by_lax)
+        return [product(way, {k: tensors[k] for k in names}) for way, names in OPERANDS.items()]
 
     results = products(dict(zip(("x", "kernel", "dy"), operands, strict=True)))
     assert_exact(results, operands, **options)
@@ -235,7 +237,7 @@ def test_any_epilogue_sees_float32():
 
     def step(inputs):
         shapes = inputs["x"].shape, inputs["kernel"].shape
-        geometry = formulas.Geometry(*shapes, True, (1, 1), ((1, 1), (0, 1)), (1, 1))
+        geometry = Geometry(*shapes, True, (1, 1), ((1, 1), (0, 1)), (1, 1))
         convolution = formulas.Convolution("forward", geometry, epilogue, {"y": "bfloat16"})
         tensors = {name: inputs[name].astype("bfloat16") for name in ("x", "kernel", "residual")}
         return formulas.run_with_xla(convolution, tensors, {"bias": inputs["bias"]})["y"]

@@ -10,6 +10,9 @@ import pytest
 from support import HAS_HOPPER, HAS_KERNELS, check, normal, operations
 
 import jbn
+from jbn import dispatch
+from jbn.formulas.convolution import Convolution, Prologue
+from jbn.formulas.geometry import OPERANDS, PRODUCTS, Geometry
 from jbn.testing import interpret_kernels
 
 pytestmark = [
@@ -89,6 +92,9 @@ def case(*args, marks=slow, **options):
         case((2, 6, 6, 64), (1, 1), 64, "bfloat16", stride=2, mapped=True),
         case((1, 9, 9, 8), (3, 2), 8, "bfloat16", stride=2, dilation=2, padding=3),
         case((2, 5, 5, 96), (3, 3), 96, "bfloat16", groups=24),
+        case((2, 14, 13, 3), (7, 7), 8, "bfloat16", stride=2, padding=3, fused=True),
+        case((1, 9, 20, 1), (3, 4), 6, "float16", stride=2, padding="VALID"),
+        case((64, 64, 48, 3), (7, 7), 64, "bfloat16", stride=2, padding=3, marks=gpu),
         case((5, 23, 37, 96), (7, 7), 96, "bfloat16", groups=96, marks=gpu),
         case((9, 14, 14, 672), (5, 5), 672, "bfloat16", groups=672, stride=2, marks=gpu),
         case((64, 7, 7, 2048), (1, 1), 512, "bfloat16", fused=True, marks=gpu),
@@ -139,6 +145,41 @@ def test_real_values_match_reference(kernels_run, groups, dtype):
         normal((3, 3, 16 // groups, 16), dtype, seed=1, std=0.2),
     )
     check(operations("mosaic"), convolve, x, kernel, normal(16, dtype, seed=2))
+
+
+@pytest.mark.parametrize(
+    ("direction", "stride"),
+    [
+        ("forward", 2),
+        *(pytest.param(*c, marks=slow) for c in [("forward", 1), ("data", 2), ("weights", 2)]),
+    ],
+)
+def test_a_prologue_comes_before_the_padding(kernels_run, direction, stride):
+    geometry = Geometry((3, 7, 6, 72), (3, 3, 72, 24), True, (stride, 1), ((1, 2), (1, 1)), (1, 1))
+    shapes = {
+        "x": geometry.input_shape,
+        "kernel": geometry.kernel_shape,
+        "dy": geometry.output_shape,
+    }
+    source, other = (integers(shapes[name], n) for n, name in enumerate(OPERANDS[direction]))
+    shift = integers(source.shape[-1], 5)
+    prologue = Prologue(lambda x, channel: jax.nn.relu(x + channel["shift"]), ("shift",))
+
+    def step(implementation, prologue, *operands):
+        convolution = Convolution(
+            direction, geometry, None, {PRODUCTS[direction]: "float16"}, prologue
+        )
+        tensors = {
+            k: v.astype("float16") for k, v in zip(OPERANDS[direction], operands, strict=True)
+        }
+        channel = {"shift": shift} if prologue else {}
+        names = {"operation": "conv", "name": direction, "implementation": implementation}
+        return dispatch.run_convolution(convolution, tensors, channel, **names)[PRODUCTS[direction]]
+
+    with jax.default_device(jax.devices("cpu")[0]):
+        expected = step("xla", None, np.maximum(source + shift, 0), other)
+        np.testing.assert_array_equal(step("xla", prologue, source, other), expected)
+    np.testing.assert_array_equal(step("mosaic", prologue, source, other), expected)
 
 
 @pytest.mark.parametrize("seed", [0, 1, *(pytest.param(n, marks=slow) for n in range(2, 10))])

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jbn import checks
-from jbn.formulas.convolution import Geometry, Shape, dimension_numbers, reach
+from jbn.formulas.geometry import Geometry, Shape, dimension_numbers, reach
 
 Sizes = int | Sequence[int]
 Padding = str | int | Sequence[int | Sequence[int]]

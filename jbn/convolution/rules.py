@@ -13,15 +13,8 @@ from jax import Array
 from jbn import checks, dispatch
 from jbn.activations import Activation, Identity, Relu
 from jbn.autodiff import vary_together, with_custom_vjp
-from jbn.formulas.convolution import (
-    OPERANDS,
-    PRODUCTS,
-    BiasActivation,
-    Convolution,
-    Direction,
-    Epilogue,
-    Geometry,
-)
+from jbn.formulas.convolution import BiasActivation, Convolution, Epilogue
+from jbn.formulas.geometry import OPERANDS, PRODUCTS, Direction, Geometry
 from jbn.formulas.sweep import Values
 
 _SIDES: dict[Direction, str] = {"forward": "dy", "data": "x", "weights": "kernel"}

@@ -1,49 +1,115 @@
-"""A stride-2 convolution of an image with few channels, as a stride-1 one over 2x2 blocks.
+"""A stride-2 convolution of an image with few channels, as a stride-1 one over blocks of pixels.
 
-cuDNN leaves the tensor cores nearly idle on three channels. A block of four pixels has enough.
+Three channels leave the tensor cores nearly idle. A block of 2 by 8 pixels has 48, and gives four
+adjacent outputs at once, so both sides of the matrix product are wide. No pixel is stored twice.
 """
 
-from collections.abc import Sequence
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-MOST_CHANNELS = 4
+from jbn.autodiff import transposed
+from jbn.formulas.geometry import Direction, Geometry, Shape
+from jbn.formulas.sweep import Values
+
+Product = Callable[[Direction, Geometry, Values], Array]
+
+_MOST_CHANNELS = 4
 
 
-def _in_blocks(array: Array, first: int, front: Sequence[int]) -> Array:
-    """Moves 2x2 blocks of axes `first` and the next, after `front` zeros, into the third."""
-    before, after = array.shape[:first], array.shape[first + 3 :]
-    widths = [(0, 0)] * array.ndim
-    # An even number of channels makes a block a multiple of eight.
-    for axis, low in enumerate((*front, 0), first):
-        widths[axis] = (low, (low + array.shape[axis]) % 2)
-    array = jnp.pad(array, widths)
-    height, width, channels = array.shape[first : first + 3]
-    array = array.reshape(*before, height // 2, 2, width // 2, 2, channels, *after)
-    array = array.swapaxes(first + 1, first + 2)
-    return array.reshape(*before, height // 2, width // 2, 4 * channels, *after)
-
-
-def convolve(
-    x: Array,
-    kernel: Array,
-    padding: Sequence[tuple[int, int]],
-    precision: lax.PrecisionLike = None,
-) -> Array:
-    """The stride-2 convolution of NHWC `x` with an HWIO `kernel`."""
-    # After odd padding a window starts inside a block, so it gains a zero tap in front.
-    blocks, taps = _in_blocks(x, 1, (0, 0)), _in_blocks(kernel, 0, [low % 2 for low, _ in padding])
-    block_padding = []
-    for axis, (low, high) in enumerate(padding):
-        steps = (low + x.shape[axis + 1] + high - kernel.shape[axis]) // 2
-        front = (low + 1) // 2
-        block_padding.append((front, steps + taps.shape[axis] - blocks.shape[axis + 1] - front))
-    return lax.conv_general_dilated(
-        blocks,
-        taps,
-        (1, 1),
-        block_padding,
-        dimension_numbers=("NHWC", "HWIO", "NHWC"),
-        precision=precision,
+def applies(geometry: Geometry, dtype: Any) -> bool:
+    """Whether this is such a convolution, in a type that tensor cores take."""
+    return (
+        geometry.channels_last
+        and (geometry.stride, geometry.dilation, geometry.groups) == ((2, 2), (1, 1), 1)
+        and jnp.dtype(dtype).itemsize == 2
+        and all(isinstance(size, int) for size in geometry.input_shape[1:])
+        and geometry.in_channels <= _MOST_CHANNELS
     )
+
+
+@dataclasses.dataclass(frozen=True)
+class Stem:
+    """Blocks of 2 by `2 * outputs` pixels, each of which yields `outputs` adjacent ones.
+
+    Each weight has a copy for each of those, so with several, the inner weight gradient must come
+    in float32 for its sum to be rounded once.
+    """
+
+    geometry: Geometry
+    outputs: int
+
+    @property
+    def _block(self) -> tuple[int, int, int]:
+        """Rows, columns and channels. Tensor cores want their product to be a multiple of 8."""
+        channels = self.geometry.in_channels
+        return 2, 2 * self.outputs, channels + channels * self.outputs % 2
+
+    @property
+    def inner(self) -> Geometry:
+        """The convolution over blocks. They hold the padding."""
+        geometry, (height, width, channels) = self.geometry, self._block
+        rows, columns = geometry.output_space
+        down, across = (
+            -(-geometry.window[0] // height),
+            -(-(geometry.window[1] + width - 2) // width),
+        )
+        cells = (rows + down - 1, -(-columns // self.outputs) + across - 1)
+        return dataclasses.replace(
+            geometry,
+            input_shape=(geometry.batch, *cells, height * width * channels),
+            kernel_shape=(
+                down,
+                across,
+                height * width * channels,
+                self.outputs * geometry.out_channels,
+            ),
+            stride=(1, 1),
+            padding=((0, 0), (0, 0)),
+        )
+
+    def _in_blocks(self, array: Array, first: int, fronts: Shape, shape: Shape) -> Array:
+        """Moves blocks of axis `first` and the next, after `fronts` zeros, into the third."""
+        (height, width, channels), (down, across) = self._block, shape[first : first + 2]
+        widths = [(0, 0, 0)] * array.ndim
+        sizes = zip((*fronts, 0), (down * height, across * width, channels), strict=True)
+        for axis, (front, size) in enumerate(sizes, first):
+            widths[axis] = (front, size - front - array.shape[axis], 0)
+        array = lax.pad(array, jnp.zeros((), array.dtype), widths)
+        array = array.reshape(
+            *shape[:first], down, height, across, width * channels, *shape[first + 3 :]
+        )
+        return array.swapaxes(first + 1, first + 2).reshape(shape)
+
+    def _blocks(self, x: Array) -> Array:
+        fronts = tuple(low for low, _ in self.geometry.padding)
+        return self._in_blocks(x, 1, fronts, self.inner.input_shape)
+
+    def _taps(self, kernel: Array) -> Array:
+        shape = (*self.inner.kernel_shape[:3], self.geometry.out_channels)
+        copies = [self._in_blocks(kernel, 0, (0, 2 * n), shape) for n in range(self.outputs)]
+        return jnp.concatenate(copies, axis=3)
+
+    def _pixels(self, y: Array) -> Array:
+        y = y.reshape(*y.shape[:2], y.shape[2] * self.outputs, self.geometry.out_channels)
+        return y[:, :, : self.geometry.output_space[1]]
+
+    def product(self, inner_product: Product, direction: Direction, operands: Values) -> Array:
+        """One direction of the convolution, from the same direction of the `inner` one."""
+        rearrange: dict[str, Callable[[Array], Array]] = {
+            "x": self._blocks,
+            "kernel": self._taps,
+            "dy": functools.partial(transposed, self._pixels, self.inner.output_shape),
+        }
+        result = inner_product(
+            direction, self.inner, {k: rearrange[k](v) for k, v in operands.items()}
+        )
+        if direction == "forward":
+            return self._pixels(result)
+        if direction == "data":
+            return transposed(self._blocks, self.geometry.input_shape, result)
+        return transposed(self._taps, self.geometry.kernel_shape, result, replicated=True)

@@ -58,17 +58,13 @@ def convolution_obstacle(convolution: Convolution, tensors: Values) -> str | Non
 
 def convolution_drawback(convolution: Convolution, tensors: Values) -> str | None:
     """Why XLA is the better default for a convolution that the kernels can run."""
-    return support.drawback(convolution)
+    return support.drawback(convolution, tensors)
 
 
 def run_convolution(
     convolution: Convolution, tensors: Values, channel: Values, *, interpreted: bool
 ) -> Values:
     """Returns the output tensors, from kernels."""
-    from jbn.kernels.convolution import dense, dense_weights, depthwise
+    from jbn.kernels.convolution import runner
 
-    if support.is_depthwise(convolution.geometry):
-        return depthwise.run(convolution, tensors, channel, _target(interpreted))
-    if convolution.direction == "weights":
-        return dense_weights.run(convolution, tensors, _target(interpreted))
-    return dense.run(convolution, tensors, channel, _target(interpreted))
+    return runner.run(convolution, tensors, channel, _target(interpreted))

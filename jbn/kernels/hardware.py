@@ -16,8 +16,8 @@ class Hardware:
         cores: Streaming multiprocessors.
         largest_cluster: Blocks that can read each other's shared memory.
         cached_bytes: The size of tensor up to which the L2 cache is worth planning for.
-        interpreted: Pallas's interpreter has no cache hints, no copies from before a tensor's start,
-            and no second view of shared memory.
+        interpreted: Pallas's interpreter has no cache hints, no copies from before a tensor's
+            start, and no second view of shared memory.
     """
 
     cores: int = 132

@@ -1,7 +1,6 @@
 """Checks batch normalization's arguments and brings them to one form."""
 
 import dataclasses
-import numbers
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -43,15 +42,11 @@ class Options:
         object.__setattr__(self, "epsilon", checks.number("epsilon", self.epsilon, low=0.0))
 
 
-def _is_integer(value: Any) -> bool:
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
-
-
 def view_of(x: Array, axis: Any) -> View:
     if x.ndim < 2:
         raise ValueError(f"x must have rank 2 or more, got shape {x.shape}")
     axes = list(axis) if isinstance(axis, Sequence) else [axis]
-    if not all(map(_is_integer, axes)):
+    if not all(map(checks.is_integer, axes)):
         raise TypeError(f"axis must be an int or a sequence of ints, got {axis!r}")
     if not all(-x.ndim <= a < x.ndim for a in axes):
         raise ValueError(f"axis must be in [{-x.ndim}, {x.ndim}) for x of {x.shape}, got {axis}")

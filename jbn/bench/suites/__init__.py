@@ -1,10 +1,11 @@
 """The suites, one to a file."""
 
-from jbn.bench.suites import activations, convolution, inference, training
+from jbn.bench.suites import activations, convolution, inference, resnet_layers, training
 
 SUITES = {
     "training": training.SUITE,
     "inference": inference.SUITE,
     "activations": activations.SUITE,
     "convolution": convolution.SUITE,
+    "resnet-layers": resnet_layers.SUITE,
 }

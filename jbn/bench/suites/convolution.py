@@ -2,7 +2,7 @@
 
 import math
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -26,6 +26,7 @@ class ConvLayer:
     Attributes:
         gradients: The inputs that are differentiated.
         activation: If given, a bias and a residual are added before it.
+        with_output: Whether `y` is a result, beside the gradients.
     """
 
     shape: tuple[int, ...]
@@ -36,6 +37,7 @@ class ConvLayer:
     gradients: tuple[str, ...] = ("x", "kernel")
     activation: str | None = None
     dtype: str = "bfloat16"
+    with_output: bool = True
 
     @property
     def padding(self) -> int:
@@ -54,7 +56,8 @@ class ConvLayer:
     @property
     def bytes_moved(self) -> int:
         x, y = math.prod(self.shape), math.prod(self.output_shape)
-        return ((1 + len(self.gradients)) * x + 2 * y) * jnp.dtype(self.dtype).itemsize
+        results = self.with_output + len(self.gradients)
+        return (results * x + min(results, 2) * y) * jnp.dtype(self.dtype).itemsize
 
     @property
     def name(self) -> str:
@@ -63,7 +66,7 @@ class ConvLayer:
         words += [f"stride {self.stride}"] * (self.stride > 1)
         words += [f"groups {self.groups}"] * (self.groups > 1)
         words += [f"+bias +res {self.activation}"] * bool(self.activation)
-        results = ",".join(["y", *(f"d{name}" for name in self.gradients)])
+        results = ",".join(["y"] * self.with_output + [*(f"d{name}" for name in self.gradients)])
         return " ".join([*words, self.dtype, results])
 
 
@@ -108,14 +111,18 @@ def own_layer(options: Namespace) -> ConvLayer:
     return replace(layer, gradients=(), activation="relu") if options.residual else layer
 
 
+def sized_for_device(layers: Iterable[ConvLayer]) -> list[ConvLayer]:
+    divisor = CPU_BATCH_DIVISOR if jax.default_backend() == "cpu" else 1
+    return [replace(it, shape=(it.shape[0] // divisor, *it.shape[1:])) for it in layers]
+
+
 def chosen_layers(options: Namespace) -> list[ConvLayer]:
     if options.axis:
         raise ValueError("--axis does not apply to convolutions, which are channels-last")
     if options.shape or options.filter or options.residual:
         layers = [own_layer(options)]
     else:
-        divisor = CPU_BATCH_DIVISOR if jax.default_backend() == "cpu" else 1
-        layers = [replace(it, shape=(it.shape[0] // divisor, *it.shape[1:])) for it in STANDARD]
+        layers = sized_for_device(STANDARD)
     if options.activation and not any(it.activation for it in layers):
         raise ValueError("--activation on a convolution of your own needs --residual")
     return [
@@ -158,7 +165,11 @@ def outputs(layer: ConvLayer, forward: Callable[..., jax.Array], **inputs: jax.A
     if not layer.gradients:
         return {"y": forward(**inputs)}
     free = {name: inputs.pop(name) for name in (*layer.gradients, "dy")}
-    return forward_and_backward(partial(forward, **inputs), **free)
+    if layer.with_output:
+        return forward_and_backward(partial(forward, **inputs), **free)
+    dy = free.pop("dy")
+    (gradients,) = jax.vjp(lambda free: forward(**inputs, **free), free)[1](dy)
+    return {f"d{name}": gradient for name, gradient in gradients.items()}
 
 
 def contender(layer: ConvLayer, name: str) -> Contender:
@@ -200,7 +211,7 @@ def case(layer: ConvLayer) -> Case:
 
 SUITE = Suite(
     title="Convolution: the output y, and the gradients that each case names",
-    traffic="a pass over x for each result, and 2 over y",
+    traffic="a pass over x for each result, and up to 2 over y",
     peers=("lax", "torch"),
     optional_peers=(),
     own=tuple(IMPLEMENTATIONS),

@@ -5,7 +5,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,13 +13,17 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jbn.formulas.convolution import Direction, Geometry
-from jbn.kernels.convolution.common import ceil_div
+from jbn.formulas.convolution import Prologue
+from jbn.formulas.geometry import Direction, Geometry
+from jbn.formulas.sweep import Values, kept
+from jbn.kernels import substitutes
+from jbn.kernels.convolution.common import Refs, ceil_div
+from jbn.kernels.convolution.stencil import Stencil
+from jbn.kernels.convolution.support import CHUNK
 from jbn.kernels.hardware import Hardware
 
-CHUNK = 64  # Half-precision channels in a swizzled row of 128 bytes.
-_SWIZZLE = plgpu.SwizzleTransform(128)
-OPERAND = (plgpu.TilingTransform((8, CHUNK)), _SWIZZLE)
+_SWIZZLE = plgpu.SwizzleTransform(128)  # type: ignore[abstract]
+OPERAND = (plgpu.TilingTransform((8, CHUNK)), _SWIZZLE)  # type: ignore[abstract]
 _RefUnion = getattr(pl, "RefUnion", None) or plgpu.RefUnion  # It moved in jax 0.12.
 
 
@@ -52,22 +56,6 @@ def from_phases(tensor: Array, shape: Sequence[int]) -> Array:
     ]
 
 
-def window(
-    ref: Any,
-    box: Sequence[int],
-    cells: Sequence[Any],
-    offsets: Sequence[Any],
-    channel: Any,
-    channels: int = CHUNK,
-) -> Any:
-    """The box numbered `cells` of a tensor `by_phase`, shifted by `offsets` positions."""
-    index = [pl.ds(cells[0] * box[0], box[0])]
-    for axis, offset in enumerate(offsets, 1):
-        shift, phase = (offset >> 1, offset & 1) if ref.shape[2 * axis] == 2 else (offset, 0)
-        index += [pl.ds(cells[axis] * box[axis] + shift, box[axis]), phase]
-    return ref.at[(*index, pl.ds(channel, channels))]
-
-
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Staged:
@@ -98,6 +86,15 @@ class Staged:
             plgpu.commit_smem()
         return matrices.at[slot]
 
+    def rewrite(self, slot: Any, change: Callable[[Array], Array] | None) -> Any:
+        """`matrix(slot)`, after `change` of it in float32."""
+        matrix = self.matrix(slot)
+        if change:
+            tile = plgpu.load(matrix, layout=plgpu.Layout.WGMMA)
+            matrix[...] = change(tile.astype(jnp.float32)).astype(tile.dtype)
+            plgpu.commit_smem()
+        return matrix
+
     def store(self, slot: int, matrix: Array, destination: Any) -> None:
         """Starts to copy `matrix` to a box of global memory."""
         boxes, matrices = self.refs
@@ -109,7 +106,57 @@ class Staged:
         plgpu.copy_smem_to_gmem(boxes.at[slot], destination)
 
 
-def load_channels(ref: Any, start: Array, rows: int) -> Array:
+def whole_chunks(channel: Values, multiple: int) -> Values:
+    return {k: jnp.pad(v.astype(jnp.float32), (0, -len(v) % multiple)) for k, v in channel.items()}
+
+
+class Window(NamedTuple):
+    """The box numbered `cells`, shifted by `offsets` positions, in the chunk from `channel`."""
+
+    box: Sequence[int]
+    cells: Sequence[Any]
+    offsets: Sequence[Any]
+    channel: Any
+
+    def of(self, ref: Any) -> Any:
+        """Its place in a tensor `by_phase`."""
+        box, cells = self.box, self.cells
+        index: list[Any] = [pl.ds(cells[0] * box[0], box[0])]
+        for axis, offset in enumerate(self.offsets, 1):
+            shift, phase = (offset >> 1, offset & 1) if ref.shape[2 * axis] == 2 else (offset, 0)
+            index += [pl.ds(cells[axis] * box[axis] + shift, box[axis]), phase]
+        return ref.at[(*index, pl.ds(self.channel, CHUNK))]
+
+    def channel_values(self, vectors: Refs) -> Values:
+        """Each vector's chunk, repeated for every cell."""
+        return {
+            k: _load_channels(ref, self.channel, math.prod(self.box)) for k, ref in vectors.items()
+        }
+
+    def prepared(
+        self,
+        prologue: Prologue,
+        vectors: Refs,
+        stencils: Sequence[Stencil],
+        channels: int,
+        tile: Array,
+    ) -> Array:
+        """`prologue` of this window's `tile`, with the padding zero again."""
+        rows, columns = (
+            plgpu.broadcasted_iota(jnp.int32, tile.shape, a, layout=plgpu.Layout.WGMMA)
+            for a in (0, 1)
+        )
+        inside = columns < channels - self.channel
+        for axis, (stencil, offset) in enumerate(zip(stencils, self.offsets, strict=True), 1):
+            within = (rows >> math.prod(self.box[axis + 1 :]).bit_length() - 1) & (
+                self.box[axis] - 1
+            )
+            position = (self.cells[axis] * self.box[axis] + within) * stencil.in_step + offset
+            inside &= (position >= stencil.in_range[0]) & (position < stencil.in_range[1])
+        return kept(substitutes.call(prologue.formula, tile, self.channel_values(vectors)), inside)
+
+
+def _load_channels(ref: Any, start: Array, rows: int) -> Array:
     layout = plgpu.Layout.WGMMA
     vector = plgpu.load(ref.at[pl.ds(start, CHUNK)], layout=layout.reduce(0), optimized=False)
     return plgpu.layout_cast(lax.broadcast_in_dim(vector, (rows, CHUNK), (1,)), layout)
@@ -142,7 +189,7 @@ def accumulate(
     multiply: Callable[..., None],
     ready: Any,
 ) -> list[Array]:
-    """Sums `multiply(*accumulators, slot)` over steps that `start(index, slot)` fetches."""
+    """Sums `multiply(accumulators, index, slot)` over steps that `start(index, slot)` fetches."""
     for index in range(stages):
         pl.when(index < steps)(functools.partial(start, index, index))
 
@@ -151,7 +198,7 @@ def accumulate(
         def _(index: Any) -> None:
             slot = lax.rem(index, jnp.int32(stages))
             plgpu.barrier_wait(ready.at[slot])
-            multiply(*accumulators, slot)
+            multiply(accumulators, index, slot)
             plgpu.wgmma_wait(len(accumulators))  # The step before has then been read.
 
             @pl.when((index > 0) & (index - 1 + stages < steps))

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jbn.formulas.convolution import PRODUCTS, Convolution
+from jbn.formulas.convolution import Convolution
+from jbn.formulas.geometry import PRODUCTS
 from jbn.formulas.sweep import Values
 from jbn.kernels import substitutes
 

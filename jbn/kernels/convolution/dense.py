@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,8 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jbn.formulas.convolution import OPERANDS, Convolution
+from jbn.formulas.convolution import Convolution
+from jbn.formulas.geometry import OPERANDS
 from jbn.formulas.sweep import Values
 from jbn.kernels.convolution import boxes
 from jbn.kernels.convolution.boxes import CHUNK, OPERAND
@@ -26,7 +27,16 @@ from jbn.kernels.hardware import Hardware
 
 _STAGES = 3
 _ROWS = 128
+_DEEP = 0
 _COLUMNS = 128
+
+
+class Taps(NamedTuple):
+    """How many taps feed a phase along one dimension, and the first one and its offset."""
+
+    number: Any
+    first: Any
+    offset: Any
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,14 +53,14 @@ class Product:
     columns: int
     chunks: int
     diagonal: bool
+    most_stages: int
 
     @property
     def stages(self) -> int:
         steps = self.chunks * math.prod(max(s.taps_per_phase()) for s in self.stencils)
-        return min(_STAGES, steps)
+        return min(self.most_stages, steps)
 
-    def _taps(self, phases: Sequence[Array]) -> list[tuple[Array, Array, Array]]:
-        """For each dimension: how many taps feed the phase, and the first one and its offset."""
+    def _taps(self, phases: Sequence[Array]) -> list[Taps]:
         found = []
         for stencil, phase in zip(self.stencils, phases, strict=True):
             table = []
@@ -58,7 +68,7 @@ class Product:
                 first = next((k for k in stencil.links if k.phase == number), stencil.links[0])
                 table.append(tuple(map(jnp.int32, (count, first.tap, first.offset))))
             choose = functools.partial(jnp.where, phase == 0)
-            found.append(table[0] if len(table) == 1 else tuple(map(choose, *table)))
+            found.append(Taps(*(table[0] if len(table) == 1 else map(choose, *table))))
         return found
 
     def _multiply(
@@ -69,40 +79,39 @@ class Product:
         ins: Refs,
         scratch: Refs,
     ) -> Array:
-        source, weights = scratch["source"], scratch["weights"]
-        taps, backward = self._taps(phases), self.convolution.direction == "data"
-        steps = taps[0][0] * taps[1][0] * self.chunks
+        source, weights, taps = scratch["source"], scratch["weights"], self._taps(phases)
+        backward, prologue = self.convolution.direction == "data", self.convolution.prologue
+        steps = taps[0].number * taps[1].number * self.chunks
+
+        def operands(index: Any) -> tuple[boxes.Window, Any]:
+            """A step's window of the source, and its matrix of weights."""
+            pair, chunk = unravel(jnp.int32(index), (0, self.chunks))
+            numbers = (lax.div(pair, taps[1].number), lax.rem(pair, taps[1].number))
+            tap, offsets = 0, []
+            for stencil, own, number in zip(self.stencils, taps, numbers, strict=True):
+                tap = tap * len(stencil.links) + own.first + number * stencil.spacing[0]
+                offsets.append(own.offset + number * stencil.spacing[1])
+            sides = (pl.ds(chunk * CHUNK, CHUNK), pl.ds(column, self.columns))
+            window = boxes.Window(
+                self.box, cells, offsets, column if self.diagonal else chunk * CHUNK
+            )
+            return window, ins["weights"].at[(tap, *sides[:: -1 if backward else 1])]
 
         def start(index: Any, slot: Any) -> None:
-            pair, chunk = unravel(jnp.int32(index), (0, self.chunks))
-            across = taps[1][0]
-            numbers, tap, offsets = (lax.div(pair, across), lax.rem(pair, across)), [], []
-            for stencil, (_, first_tap, first_offset), n in zip(
-                self.stencils, taps, numbers, strict=True
-            ):
-                tap.append(first_tap + n * stencil.spacing[0])
-                offsets.append(first_offset + n * stencil.spacing[1])
-            summed = pl.ds(chunk * CHUNK, CHUNK)
-            own = pl.ds(column, self.columns)
-            ready = scratch["ready"].at[slot]
-            channel = column if self.diagonal else chunk * CHUNK
-            fetch(
-                boxes.window(ins["source"], self.box, cells, offsets, channel),
-                source.box(slot),
-                ready,
-            )
-            matrix = ins["weights"].at[tap[0] * len(self.stencils[1].links) + tap[1]]
-            fetch(
-                matrix.at[own, summed] if backward else matrix.at[summed, own],
-                weights.at[slot],
-                ready,
-            )
+            window, matrix = operands(index)
+            fetch(window.of(ins["source"]), source.box(slot), scratch["ready"].at[slot])
+            fetch(matrix, weights.at[slot], scratch["ready"].at[slot])
 
-        def multiply(accumulator: Any, slot: Array) -> None:
-            matrix = weights.at[slot]
-            plgpu.wgmma(
-                accumulator, source.matrix(slot), matrix.transpose((1, 0)) if backward else matrix
+        def multiply(accumulators: Sequence[Any], index: Array, slot: Array) -> None:
+            change = prologue and functools.partial(
+                operands(index)[0].prepared,
+                prologue,
+                ins["before"],
+                self.stencils,
+                ins["source"].shape[-1],
             )
+            matrix = weights.at[slot].transpose((1, 0)) if backward else weights.at[slot]
+            plgpu.wgmma(accumulators[0], source.rewrite(slot, change), matrix)
 
         shape = (math.prod(self.box), self.columns)
         (product,) = boxes.accumulate(
@@ -115,23 +124,17 @@ class Product:
         phases, column = (down, across), column * self.columns
         product = self._multiply(cells, phases, column, ins, scratch)
         staging, slots = scratch["source"], max(self.stages, 2)  # Free again, for the outputs.
-        rows = math.prod(self.box)
         for number in range(self.columns // CHUNK):
-            start = column + number * CHUNK
-            windows = functools.partial(
-                boxes.window, box=self.box, cells=cells, offsets=phases, channel=start
-            )
+            window = boxes.Window(self.box, cells, phases, column + number * CHUNK)
             others = {}
             for name, ref in ins["others"].items():
                 plgpu.commit_smem()
-                fetch(windows(ref), scratch["others"][name].box(0), scratch["arrived"])
+                fetch(window.of(ref), scratch["others"][name].box(0), scratch["arrived"])
                 plgpu.barrier_wait(scratch["arrived"])
                 others[name] = plgpu.load(
                     scratch["others"][name].matrix(0), layout=plgpu.Layout.WGMMA
                 )
-            channel = {
-                name: boxes.load_channels(ref, start, rows) for name, ref in ins["channel"].items()
-            }
+            channel = window.channel_values(ins["after"])
             values = epilogue(
                 self.convolution, product[:, number * CHUNK : (number + 1) * CHUNK], others, channel
             )
@@ -139,7 +142,7 @@ class Product:
                 slot = count % slots
                 if count == 0 or count >= slots:  # Until the slot's readers are done.
                     plgpu.wait_smem_to_gmem(slots - 1, wait_read_only=True)
-                staging.store(slot, value, windows(outs[name]))
+                staging.store(slot, value, window.of(outs[name]))
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
 
@@ -158,11 +161,17 @@ def run(convolution: Convolution, tensors: Values, channel: Values, hardware: Ha
     columns = CHUNK if diagonal or ceil_div(shape[-1], CHUNK) % (_COLUMNS // CHUNK) else _COLUMNS
     chunks = 1 if diagonal else ceil_div(tensors[operands[0]].shape[-1], CHUNK)
     box = boxes.choose(cells, _ROWS)
-    product = Product(convolution, (down, across), box, columns, chunks, diagonal)
+    stages = _STAGES + (
+        _DEEP
+        and math.prod(map(ceil_div, cells, box)) * ceil_div(shape[-1], columns)
+        <= _DEEP * hardware.cores
+    )
+    product = Product(convolution, (down, across), box, columns, chunks, diagonal, stages)
 
     in_steps, out_steps = (down.in_step, across.in_step), (down.out_step, across.out_step)
     out_shape = (flat.batch, down.out_size, across.out_size, shape[-1])
-    ins = {
+    before, after = convolution.split(channel)
+    ins: Refs = {
         "source": boxes.by_phase(source, in_steps),
         "weights": boxes.weight_matrices(tensors["kernel"], geometry.groups, direction),
         "others": {
@@ -170,9 +179,8 @@ def run(convolution: Convolution, tensors: Values, channel: Values, hardware: Ha
             for k, t in tensors.items()
             if k not in operands
         },
-        "channel": {
-            k: jnp.pad(v.astype(jnp.float32), (0, -shape[-1] % columns)) for k, v in channel.items()
-        },
+        "before": boxes.whole_chunks(before, CHUNK),
+        "after": boxes.whole_chunks(after, columns),
     }
     phased = jax.eval_shape(
         functools.partial(boxes.by_phase, steps=out_steps),

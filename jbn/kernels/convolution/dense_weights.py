@@ -5,6 +5,7 @@ boxes of `dy`, over its share of the boxes. XLA adds the shares up, in a fixed o
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +16,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jbn.formulas.convolution import Convolution
+from jbn.formulas.convolution import Convolution, Prologue
 from jbn.formulas.sweep import Values
 from jbn.kernels.convolution import boxes
 from jbn.kernels.convolution.boxes import CHUNK, OPERAND
@@ -42,25 +43,34 @@ class Correlation:
     columns: int
     shares: int
     diagonal: bool
+    prologue: Prologue | None
 
     def body(self, block: Sequence[Array], ins: Refs, outs: Refs, scratch: Refs) -> None:
         share, first_unit, column = block[0], block[1] * self.units, block[2] * self.columns
         steps = lax.div(math.prod(self.counts) + self.shares - 1 - share, jnp.int32(self.shares))
         dy, wide = scratch["dy"], self.columns > CHUNK
 
-        def start(index: Any, slot: Any) -> None:
-            cells = unravel(index * self.shares + share, self.counts)
-            ready = scratch["ready"].at[slot]
-            for number, x in enumerate(scratch["x"]):
-                # A unit past the last one is computed, and dropped.
+        def windows(index: Any) -> list[boxes.Window]:
+            """A step's window of `x` for each unit. One past the last is computed, and dropped."""
+            cells, found = unravel(index * self.shares + share, self.counts), []
+            for number in range(self.units):
                 *taps, chunk = unravel(
                     first_unit + number, (0, len(self.stencils[1].links), self.chunks)
                 )
                 offsets = [
                     s.first + tap * s.spacing[1] for s, tap in zip(self.stencils, taps, strict=True)
                 ]
-                channel = column if self.diagonal else chunk * CHUNK
-                fetch(boxes.window(ins["x"], self.box, cells, offsets, channel), x.box(slot), ready)
+                found.append(
+                    boxes.Window(
+                        self.box, cells, offsets, column if self.diagonal else chunk * CHUNK
+                    )
+                )
+            return found
+
+        def start(index: Any, slot: Any) -> None:
+            ready, cells = scratch["ready"].at[slot], windows(index)[0].cells
+            for window, x in zip(windows(index), scratch["x"], strict=True):
+                fetch(window.of(ins["x"]), x.box(slot), ready)
             if wide:
                 pixel = (cells[1] * self.counts[2] + cells[2]) * (
                     ins["dy"].shape[1] // math.prod(self.counts[1:])
@@ -71,13 +81,19 @@ class Correlation:
                 ]
                 fetch(source, dy.at[slot], ready)
             else:
-                fetch(boxes.window(ins["dy"], self.box, cells, (0, 0), column), dy.box(slot), ready)
+                fetch(
+                    boxes.Window(self.box, cells, (0, 0), column).of(ins["dy"]), dy.box(slot), ready
+                )
 
-        def multiply(*arguments: Any) -> None:
-            *accumulators, slot = arguments
+        def multiply(accumulators: Sequence[Any], index: Array, slot: Array) -> None:
             matrix = dy.at[slot] if wide else dy.matrix(slot)
-            for accumulator, x in zip(accumulators, scratch["x"], strict=True):
-                plgpu.wgmma(accumulator, x.matrix(slot).transpose((1, 0)), matrix)
+            for accumulator, window, x in zip(
+                accumulators, windows(index), scratch["x"], strict=True
+            ):
+                change = self.prologue and functools.partial(
+                    window.prepared, self.prologue, ins["before"], self.stencils, ins["x"].shape[-1]
+                )
+                plgpu.wgmma(accumulator, x.rewrite(slot, change).transpose((1, 0)), matrix)
 
         shapes = [(CHUNK, self.columns)] * self.units
         sums = boxes.accumulate(shapes, steps, _STAGES, start, multiply, scratch["ready"])
@@ -85,7 +101,7 @@ class Correlation:
             outs["partials"][share, first_unit + number, :, pl.ds(column, self.columns)] = total
 
 
-def run(convolution: Convolution, tensors: Values, hardware: Hardware) -> Values:
+def run(convolution: Convolution, tensors: Values, channel: Values, hardware: Hardware) -> Values:
     """Returns the weight gradient."""
     geometry = boxes.flattened(convolution.geometry)
     x, dy = tensors["x"].reshape(geometry.input_shape), tensors["dy"].reshape(geometry.output_shape)
@@ -105,13 +121,19 @@ def run(convolution: Convolution, tensors: Values, hardware: Hardware) -> Values
     units = ceil_div(taps * chunks, unit_groups)
     counts = tuple(map(ceil_div, dy.shape[:3], box))
     tiles = (unit_groups, ceil_div(out_channels, columns))
-    shares = min(
-        max(_BLOCKS_PER_CORE * hardware.cores // math.prod(tiles), 1),
-        ceil_div(math.prod(counts), 2 * _STAGES),
+    share_bytes = 4 * unit_groups * units * CHUNK * tiles[1] * columns
+    most_shares = (
+        _BLOCKS_PER_CORE * hardware.cores // math.prod(tiles),
+        math.prod(counts) // _STAGES,
+        (x.nbytes + dy.nbytes) // share_bytes,  # Bounds the temporary memory.
     )
-    correlation = Correlation(stencils, box, counts, chunks, units, columns, shares, diagonal)
+    shares = max(min(most_shares), 1)
+    correlation = Correlation(
+        stencils, box, counts, chunks, units, columns, shares, diagonal, convolution.prologue
+    )
 
     ins = {
+        "before": boxes.whole_chunks(channel, CHUNK),
         "x": boxes.by_phase(x, geometry.stride),
         "dy": dy.reshape(len(dy), -1) if wide else boxes.by_phase(dy, (1, 1)),
     }

@@ -18,7 +18,8 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jbn.formulas.convolution import OPERANDS, Convolution, Geometry
+from jbn.formulas.convolution import Convolution
+from jbn.formulas.geometry import OPERANDS, Geometry
 from jbn.formulas.sweep import Values
 from jbn.kernels.convolution.common import Refs, ceil_div, epilogue, fetch, launch
 from jbn.kernels.convolution.stencil import Stencil, stencils_over
@@ -27,6 +28,7 @@ from jbn.kernels.tiles import LANES, WARPS, Tile
 
 _VECTOR = 2
 _STAGES = 4
+_STAGED_BYTES = 72 << 10
 _REGISTERS = 128  # For sums and weights. More than this costs a resident block.
 _MOST_REGISTERS = 212
 _MOST_COLUMNS = 16
@@ -44,11 +46,15 @@ class March:
     tile: Tile
     width: int
     height: int
+    stages: int = _STAGES
 
     @classmethod
-    def of(cls, geometry: Geometry, rows: Stencil, columns: Stencil, hardware: Hardware) -> "March":
+    def of(
+        cls, geometry: Geometry, rows: Stencil, columns: Stencil, itemsize: int, hardware: Hardware
+    ) -> "March":
         across = min(_CHANNELS, pl.next_power_of_2(geometry.in_channels)) // _VECTOR
-        tile = Tile((LANES // across, across), (WARPS, 1), _VECTOR)
+        warps = max(across // LANES, 1)
+        tile = Tile((max(LANES // across, 1), across // warps), (WARPS // warps, warps), _VECTOR)
         weights = _VECTOR * math.prod(geometry.window)
         per_cell = _VECTOR * (rows.spread // rows.in_step + 1) * rows.out_step * columns.out_step
         # A wide window has so much arithmetic for each load that it needs few resident blocks.
@@ -61,7 +67,8 @@ class March:
         # Each further segment of rows repeats `lag` steps, so they come only to fill the cores.
         segments = max(_BLOCKS_PER_CORE * hardware.cores // math.prod(whole.grid), 1)
         height = max(ceil_div(rows.cells, segments), min(whole.lag + 1, rows.cells))
-        return dataclasses.replace(whole, height=height)
+        stages = min(_STAGES, max(_STAGED_BYTES // (math.prod(whole.in_box) * itemsize), 2))
+        return dataclasses.replace(whole, height=height, stages=stages)
 
     @property
     def lag(self) -> int:
@@ -142,14 +149,14 @@ class March:
 
         `step` must end with a barrier, which frees the slot.
         """
-        for index in range(min(_STAGES, self.steps)):
+        for index in range(min(self.stages, self.steps)):
             start(index, index)
 
         def body(index: Array, carry: Any) -> Any:
-            slot = lax.rem(index, jnp.int32(_STAGES))
+            slot = lax.rem(index, jnp.int32(self.stages))
             plgpu.barrier_wait(ready.at[slot])
             carry = step(index, slot, carry)
-            pl.when(index + _STAGES < self.steps)(lambda: start(index + _STAGES, slot))
+            pl.when(index + self.stages < self.steps)(lambda: start(index + self.stages, slot))
             return carry
 
         return lax.fori_loop(jnp.int32(0), jnp.int32(self.steps), body, carry)
@@ -237,16 +244,16 @@ def _correlate(march: March, block: Sequence[Array], ins: Refs, outs: Refs, scra
     outs["partials"][tuple(block)] = jnp.concatenate(sums, axis=1).sum(0)
 
 
-def _staged(box: Sequence[int], tensor: Array) -> Any:
-    return plgpu.SMEM((_STAGES, *box), tensor.dtype)
+def _staged(march: March, box: Sequence[int], tensor: Array) -> Any:
+    return plgpu.SMEM((march.stages, *box), tensor.dtype)
 
 
 def _weight_gradient(convolution: Convolution, march: March, tensors: Values) -> Values:
     geometry, taps = march.geometry, math.prod(march.geometry.window)
     scratch = {
-        "x": _staged(march.in_box, tensors["x"]),
-        "dy": _staged(march.out_box, tensors["dy"]),
-        "ready": plgpu.Barrier(num_arrivals=2, num_barriers=_STAGES),
+        "x": _staged(march, march.in_box, tensors["x"]),
+        "dy": _staged(march, march.out_box, tensors["dy"]),
+        "ready": plgpu.Barrier(num_arrivals=2, num_barriers=march.stages),
     }
     outs = {"partials": jax.ShapeDtypeStruct((*march.grid, taps * march.tile.columns), jnp.float32)}
     body = functools.partial(_correlate, march)
@@ -259,9 +266,9 @@ def _weight_gradient(convolution: Convolution, march: March, tensors: Values) ->
 def run(convolution: Convolution, tensors: Values, channel: Values, hardware: Hardware) -> Values:
     """Returns the output tensors of any direction."""
     geometry, direction = convolution.geometry, convolution.direction
-    source = tensors["dy" if direction == "data" else "x"]
+    source = tensors[OPERANDS[direction][0]]
     source, (rows, columns) = stencils_over(source, direction, geometry, hardware)
-    march = March.of(geometry, rows, columns, hardware)
+    march = March.of(geometry, rows, columns, source.dtype.itemsize, hardware)
     if direction == "weights":
         return _weight_gradient(convolution, march, {"x": source, "dy": tensors["dy"]})
     others = {name: tensor for name, tensor in tensors.items() if name not in OPERANDS[direction]}
@@ -280,10 +287,10 @@ def run(convolution: Convolution, tensors: Values, channel: Values, hardware: Ha
         name: jax.ShapeDtypeStruct(shape, dtype) for name, dtype in convolution.out_types.items()
     }
     scratch = {
-        "source": _staged(march.in_box, source),
-        "others": {name: _staged(march.out_box, tensor) for name, tensor in others.items()},
+        "source": _staged(march, march.in_box, source),
+        "others": {name: _staged(march, march.out_box, tensor) for name, tensor in others.items()},
         "outs": {name: plgpu.SMEM((2, *march.out_box), out.dtype) for name, out in outs.items()},
-        "ready": plgpu.Barrier(num_arrivals=1 + len(others), num_barriers=_STAGES),
+        "ready": plgpu.Barrier(num_arrivals=1 + len(others), num_barriers=march.stages),
     }
 
     def body(block: Sequence[Array], ins: Refs, outs: Refs, scratch: Refs) -> None:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jbn.formulas.convolution import Direction, Geometry
+from jbn.formulas.geometry import Direction, Geometry
 from jbn.kernels.hardware import Hardware
 
 
@@ -28,6 +28,7 @@ class Stencil:
     in_step: int
     out_step: int
     out_size: int
+    in_range: tuple[int, int]  # The input positions that are not padding.
 
     @property
     def cells(self) -> int:
@@ -52,6 +53,11 @@ class Stencil:
         first, *later = (link for link in self.links if link.phase == self.links[0].phase)
         return (later[0].tap - first.tap, later[0].offset - first.offset) if later else (0, 0)
 
+    def shifted(self, pad: int) -> "Stencil":
+        """The same over an input that has `pad` more positions in front."""
+        links = tuple(link._replace(offset=link.offset + pad) for link in self.links)
+        return dataclasses.replace(self, links=links, in_range=(pad, self.in_range[1] + pad))
+
     def inputs_for(self, cells: int) -> int:
         return (cells - 1) * self.in_step + self.spread + 1
 
@@ -60,12 +66,13 @@ def _stencils(direction: Direction, geometry: Geometry) -> list[Stencil]:
     found = []
     for axis, (stride, gap) in enumerate(zip(geometry.stride, geometry.dilation, strict=True)):
         reads = [tap * gap - geometry.padding[axis][0] for tap in range(geometry.window[axis])]
+        in_size, out_size = geometry.input_space[axis], geometry.output_space[axis]
         if direction == "data":
             links = tuple(Link(at % stride, tap, -(at // stride)) for tap, at in enumerate(reads))
-            found.append(Stencil(links, 1, stride, geometry.input_space[axis]))
+            found.append(Stencil(links, 1, stride, in_size, (0, out_size)))
         else:
             links = tuple(Link(0, tap, at) for tap, at in enumerate(reads))
-            found.append(Stencil(links, stride, 1, geometry.output_space[axis]))
+            found.append(Stencil(links, stride, 1, out_size, (0, in_size)))
     return found
 
 
@@ -81,8 +88,5 @@ def stencils_over(
     if not hardware.interpreted:
         return source, stencils
     pads = [max(-stencil.first, 0) for stencil in stencils]
-    shifted = [
-        dataclasses.replace(s, links=tuple(k._replace(offset=k.offset + pad) for k in s.links))
-        for s, pad in zip(stencils, pads, strict=True)
-    ]
+    shifted = [stencil.shifted(pad) for stencil, pad in zip(stencils, pads, strict=True)]
     return jnp.pad(source, [(0, 0), *((pad, 0) for pad in pads), (0, 0)]), shifted

@@ -4,21 +4,53 @@ import math
 
 import numpy as np
 
-from jbn.formulas.convolution import OPERANDS, Convolution, Geometry
+from jbn.formulas import stem
+from jbn.formulas.convolution import Convolution
+from jbn.formulas.geometry import OPERANDS, Geometry
 from jbn.formulas.sweep import Values
 
-_CHUNK = 64
+CHUNK = 64  # Half-precision channels in a swizzled row of 128 bytes.
+STEM_OUTPUTS = 4
 _MOST_DEPTHWISE_TAPS = 49
 _MOST_DEPTHWISE_REACH = 25
+
+
+def is_stem(convolution: Convolution, tensors: Values) -> bool:
+    return stem.applies(convolution.geometry, tensors[OPERANDS[convolution.direction][0]].dtype)
 
 
 def is_depthwise(geometry: Geometry) -> bool:
     return geometry.groups == geometry.in_channels == geometry.out_channels
 
 
+def _depthwise_obstacle(convolution: Convolution) -> str | None:
+    window, dilation = convolution.geometry.window, convolution.geometry.dilation
+    if (
+        math.prod(window) > _MOST_DEPTHWISE_TAPS
+        or max(window) * max(dilation) > _MOST_DEPTHWISE_REACH
+    ):
+        return f"the depthwise window {window} at dilation {dilation} is too large for the kernels"
+    return "depthwise kernels take no prologue" if convolution.prologue else None
+
+
+def _dense_obstacle(convolution: Convolution, tensors: Values) -> str | None:
+    geometry = convolution.geometry
+    stored = () if convolution.direction == "weights" else convolution.out_types.values()
+    dtypes = {np.dtype(dtype) for dtype in (*stored, *(t.dtype for t in tensors.values()))}
+    if len(dtypes) > 1 or any(dtype.itemsize != 2 for dtype in dtypes):
+        got = " and ".join(sorted(map(str, dtypes)))
+        return f"dense and grouped kernels take one of float16 and bfloat16, got {got}"
+    widths = (geometry.kernel_shape[2], geometry.out_channels // geometry.groups)
+    if geometry.groups > 1 and (widths[0] != widths[1] or CHUNK % widths[0]):
+        return f"a group's input and output widths must be equal and divide {CHUNK}, got {widths}"
+    return None
+
+
 def obstacle(convolution: Convolution, tensors: Values) -> str | None:
     """Why no kernel takes this convolution."""
-    geometry, dtype = convolution.geometry, tensors[OPERANDS[convolution.direction][0]].dtype
+    geometry = convolution.geometry
+    if is_stem(convolution, tensors):
+        geometry = stem.Stem(geometry, STEM_OUTPUTS).inner
     channels = (geometry.in_channels, geometry.out_channels)
     if not geometry.channels_last or len(geometry.window) != 2:
         return "convolution kernels take the layout NHWC alone"
@@ -29,23 +61,12 @@ def obstacle(convolution: Convolution, tensors: Values) -> str | None:
     # Mosaic drops an axis of one index from a copy, and with it the padding along that axis.
     sizes = zip(geometry.input_space, geometry.output_space, geometry.stride, strict=True)
     if any(size <= stride or out < 2 for size, out, stride in sizes):
-        return f"convolution kernels need two or more rows and columns of output, got {geometry.output_space}"
+        return "convolution kernels need two or more rows and columns, before and after the stride"
     if is_depthwise(geometry):
-        reach = max(geometry.window) * max(geometry.dilation)
-        if math.prod(geometry.window) > _MOST_DEPTHWISE_TAPS or reach > _MOST_DEPTHWISE_REACH:
-            return f"the depthwise window {geometry.window} at dilation {geometry.dilation} is too large for the kernels"
-        return None
-    if np.dtype(dtype).itemsize != 2:
-        return f"dense and grouped convolution kernels take float16 and bfloat16, got {dtype}"
-    if convolution.direction != "weights" and any(
-        t != dtype for t in (*convolution.out_types.values(), *(t.dtype for t in tensors.values()))
-    ):
-        return "dense and grouped convolution kernels take tensors of one type"
-    if geometry.groups > 1 and (channels[0] != channels[1] or _CHUNK % geometry.kernel_shape[2]):
-        return f"kernels take groups whose equal input and output widths divide {_CHUNK}, got {geometry.groups} groups of channels {channels}"
-    return None
+        return _depthwise_obstacle(convolution)
+    return _dense_obstacle(convolution, tensors)
 
 
-def drawback(convolution: Convolution) -> str | None:
+def drawback(convolution: Convolution, tensors: Values) -> str | None:
     """Why XLA is the better default, where a kernel takes the convolution."""
     return None if convolution.geometry.groups > 1 else "cuDNN is as fast on dense convolutions"
