@@ -95,6 +95,17 @@ def case(*args, marks=slow, **options):
         case((2, 14, 13, 3), (7, 7), 8, "bfloat16", stride=2, padding=3, fused=True),
         case((1, 9, 20, 1), (3, 4), 6, "float16", stride=2, padding="VALID"),
         case((64, 64, 48, 3), (7, 7), 64, "bfloat16", stride=2, padding=3, marks=gpu),
+        case(
+            (3, 40, 33, 64),
+            (3, 3),
+            64,
+            "float32",
+            groups=64,
+            stride=2,
+            dilation=12,
+            fused=True,
+            marks=gpu,
+        ),
         case((5, 23, 37, 96), (7, 7), 96, "bfloat16", groups=96, marks=gpu),
         case((9, 14, 14, 672), (5, 5), 672, "bfloat16", groups=672, stride=2, marks=gpu),
         case((64, 7, 7, 2048), (1, 1), 512, "bfloat16", fused=True, marks=gpu),
@@ -111,7 +122,7 @@ def random_case(seed):
     def pick(*choices, size=None):
         return np.array(choices)[rng.integers(len(choices), size=size)].tolist()
 
-    channels = pick(8, 24, 64, 72, 128, 200)
+    channels = pick(8, 24, 64, 72, 96, 128, 144, 200, 264)
     groups = (channels, 1, channels, 1, channels // pick(2, 4, 8))[seed % 5]
     window = tuple(pick(1, 2, 3, 3, 5, size=2))
     options = {
@@ -193,6 +204,25 @@ def test_random_geometry_lowers_to_three_kernels(seed):
     text = jax.jit(fn).trace(inputs, dy).lower(lowering_platforms=("cuda",)).as_text()
     assert text.count("@mosaic_gpu") == 3
     assert "stablehlo.convolution" not in text
+
+
+@pytest.mark.parametrize(
+    ("shape", "kernel_shape", "options", "paths"),
+    [
+        ((64, 28, 28, 96), (3, 3, 1, 96), {"groups": 96}, "kkk"),
+        ((1, 28, 28, 32), (3, 3, 1, 32), {"groups": 32}, "xxk"),
+        ((64, 28, 28, 128), (3, 3, 4, 128), {"groups": 32}, "kkk"),
+        ((64, 64, 64, 3), (7, 7, 3, 64), {"stride": 2}, "kkk"),
+        ((64, 28, 28, 128), (1, 1, 128, 256), {}, "xxx"),
+        ((64, 28, 28, 128), (3, 3, 128, 128), {"stride": 2}, "xkk"),
+    ],
+)
+def test_default_paths_of_forward_data_and_weights(shape, kernel_shape, options, paths):
+    inputs = {"x": jax.ShapeDtypeStruct(shape, "bfloat16")}
+    inputs["kernel"] = inputs["x"].update(shape=kernel_shape)
+    dy = jax.eval_shape(partial(jbn.conv, **options), **inputs)
+    steps = jbn.explain(partial(layer, jbn.conv, **options), inputs, dy, platform="cuda")
+    assert "".join("k" if step.path == "mosaic" else "x" for step in steps) == paths
 
 
 @pytest.mark.parametrize(

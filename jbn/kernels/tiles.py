@@ -33,7 +33,7 @@ class Tile:
 
     Attributes:
         lanes: How a warp's lanes lie, down the rows and across the columns.
-        warps: The same for the warps: (4, 1), (1, 4) or (1, 1).
+        warps: The same for the warps: all four, or (1, 1).
         vector: Adjacent columns in each thread.
         repeats: How often all that repeats, down and across.
     """

@@ -20,14 +20,14 @@ from jbn.formulas.convolution import Convolution
 from jbn.formulas.geometry import OPERANDS
 from jbn.formulas.sweep import Values
 from jbn.kernels.convolution import boxes
-from jbn.kernels.convolution.boxes import CHUNK, OPERAND
+from jbn.kernels.convolution.boxes import OPERAND
 from jbn.kernels.convolution.common import Refs, ceil_div, epilogue, fetch, launch, unravel
 from jbn.kernels.convolution.stencil import Stencil, stencils_over
+from jbn.kernels.convolution.support import CHUNK
 from jbn.kernels.hardware import Hardware
 
 _STAGES = 3
 _ROWS = 128
-_DEEP = 0
 _COLUMNS = 128
 
 
@@ -53,12 +53,11 @@ class Product:
     columns: int
     chunks: int
     diagonal: bool
-    most_stages: int
 
     @property
     def stages(self) -> int:
         steps = self.chunks * math.prod(max(s.taps_per_phase()) for s in self.stencils)
-        return min(self.most_stages, steps)
+        return min(_STAGES, steps)
 
     def _taps(self, phases: Sequence[Array]) -> list[Taps]:
         found = []
@@ -161,12 +160,7 @@ def run(convolution: Convolution, tensors: Values, channel: Values, hardware: Ha
     columns = CHUNK if diagonal or ceil_div(shape[-1], CHUNK) % (_COLUMNS // CHUNK) else _COLUMNS
     chunks = 1 if diagonal else ceil_div(tensors[operands[0]].shape[-1], CHUNK)
     box = boxes.choose(cells, _ROWS)
-    stages = _STAGES + (
-        _DEEP
-        and math.prod(map(ceil_div, cells, box)) * ceil_div(shape[-1], columns)
-        <= _DEEP * hardware.cores
-    )
-    product = Product(convolution, (down, across), box, columns, chunks, diagonal, stages)
+    product = Product(convolution, (down, across), box, columns, chunks, diagonal)
 
     in_steps, out_steps = (down.in_step, across.in_step), (down.out_step, across.out_step)
     out_shape = (flat.batch, down.out_size, across.out_size, shape[-1])

@@ -19,13 +19,14 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jbn.formulas.convolution import Convolution, Prologue
 from jbn.formulas.sweep import Values
 from jbn.kernels.convolution import boxes
-from jbn.kernels.convolution.boxes import CHUNK, OPERAND
+from jbn.kernels.convolution.boxes import OPERAND
 from jbn.kernels.convolution.common import Refs, ceil_div, epilogue, fetch, launch, unravel
 from jbn.kernels.convolution.stencil import Stencil, stencils_over
+from jbn.kernels.convolution.support import CHUNK, has_wide_weight_tiles
 from jbn.kernels.hardware import Hardware
 
 _STAGES = 3
-_PIXELS = 64
+_PIXELS = CHUNK
 _BLOCKS_PER_CORE = 2
 _WIDE = 2 * CHUNK
 _UNITS = 2
@@ -112,8 +113,7 @@ def run(convolution: Convolution, tensors: Values, channel: Values, hardware: Ha
         math.prod(geometry.window),
     )
     chunks = 1 if diagonal else ceil_div(geometry.in_channels, CHUNK)
-    # The copy engine lays out more than a chunk of columns only for rows along one whole axis.
-    wide = not diagonal and out_channels % _WIDE == 0 and geometry.batch % _PIXELS == 0
+    wide = has_wide_weight_tiles(geometry)
     box = (_PIXELS, 1, 1) if wide else boxes.choose(dy.shape[:3], _PIXELS)
     columns = _WIDE if wide else CHUNK
     most_units = _UNITS if wide else 2 * _UNITS

@@ -10,7 +10,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,17 +23,24 @@ from jbn.formulas.geometry import OPERANDS, Geometry
 from jbn.formulas.sweep import Values
 from jbn.kernels.convolution.common import Refs, ceil_div, epilogue, fetch, launch
 from jbn.kernels.convolution.stencil import Stencil, stencils_over
+from jbn.kernels.convolution.support import depthwise_channels
 from jbn.kernels.hardware import Hardware
 from jbn.kernels.tiles import LANES, WARPS, Tile
 
 _VECTOR = 2
-_STAGES = 4
 _STAGED_BYTES = 72 << 10
-_REGISTERS = 128  # For sums and weights. More than this costs a resident block.
-_MOST_REGISTERS = 212
 _MOST_COLUMNS = 16
-_BLOCKS_PER_CORE = 3
-_CHANNELS = 64
+
+
+class Budget(NamedTuple):
+    """A thread's registers for sums and weights, and the blocks to give each core."""
+
+    registers: int
+    blocks: int
+
+
+_NARROW_WINDOW = Budget(registers=128, blocks=3)  # All resident at once.
+_WIDE_WINDOW = Budget(registers=212, blocks=6)  # Two at a time, so more of them even out the end.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,28 +53,30 @@ class March:
     tile: Tile
     width: int
     height: int
-    stages: int = _STAGES
+    stages: int = 2
 
     @classmethod
     def of(
         cls, geometry: Geometry, rows: Stencil, columns: Stencil, itemsize: int, hardware: Hardware
     ) -> "March":
-        across = min(_CHANNELS, pl.next_power_of_2(geometry.in_channels)) // _VECTOR
+        across = depthwise_channels(geometry) // _VECTOR
         warps = max(across // LANES, 1)
         tile = Tile((max(LANES // across, 1), across // warps), (WARPS // warps, warps), _VECTOR)
         weights = _VECTOR * math.prod(geometry.window)
         per_cell = _VECTOR * (rows.spread // rows.in_step + 1) * rows.out_step * columns.out_step
-        # A wide window has so much arithmetic for each load that it needs few resident blocks.
-        budget = _REGISTERS if 2 * weights < _REGISTERS else _MOST_REGISTERS
+        budget = _NARROW_WINDOW if 2 * weights < _NARROW_WINDOW.registers else _WIDE_WINDOW
         widest = min(
-            (budget - weights) // per_cell, _MOST_COLUMNS // max(columns.in_step, columns.out_step)
+            (budget.registers - weights) // per_cell,
+            _MOST_COLUMNS // max(columns.in_step, columns.out_step),
         )
         width = ceil_div(columns.cells, ceil_div(columns.cells, max(widest, 1)))
         whole = cls(geometry, rows, columns, tile, width, rows.cells)
         # Each further segment of rows repeats `lag` steps, so they come only to fill the cores.
-        segments = max(_BLOCKS_PER_CORE * hardware.cores // math.prod(whole.grid), 1)
+        segments = max(budget.blocks * hardware.cores // math.prod(whole.grid), 1)
         height = max(ceil_div(rows.cells, segments), min(whole.lag + 1, rows.cells))
-        stages = min(_STAGES, max(_STAGED_BYTES // (math.prod(whole.in_box) * itemsize), 2))
+        stages = min(
+            2 + rows.in_step, max(_STAGED_BYTES // (math.prod(whole.in_box) * itemsize), 2)
+        )
         return dataclasses.replace(whole, height=height, stages=stages)
 
     @property

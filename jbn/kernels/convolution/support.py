@@ -6,13 +6,16 @@ import numpy as np
 
 from jbn.formulas import stem
 from jbn.formulas.convolution import Convolution
-from jbn.formulas.geometry import OPERANDS, Geometry
+from jbn.formulas.geometry import OPERANDS, Direction, Geometry, reach
 from jbn.formulas.sweep import Values
 
 CHUNK = 64  # Half-precision channels in a swizzled row of 128 bytes.
 STEM_OUTPUTS = 4
+_BLOCK_VALUES = 256  # Images times channels in a depthwise block.
+_FULL_GPU = 2**21  # Outputs that give each core a dense block.
 _MOST_DEPTHWISE_TAPS = 49
 _MOST_DEPTHWISE_REACH = 25
+_MOST_EFFICIENT_REACH = 9
 
 
 def is_stem(convolution: Convolution, tensors: Values) -> bool:
@@ -23,11 +26,29 @@ def is_depthwise(geometry: Geometry) -> bool:
     return geometry.groups == geometry.in_channels == geometry.out_channels
 
 
+def depthwise_channels(geometry: Geometry) -> int:
+    """How many channels a depthwise block takes. Its other threads take other images."""
+    channels = geometry.in_channels
+    whole = 1 << (channels - 1).bit_length()
+    if channels % CHUNK == 0 or whole < CHUNK:
+        return min(whole, CHUNK)
+    if math.prod(geometry.window) > 9:  # Arithmetic bounds these, so no thread should idle.
+        return CHUNK // 2
+    # Memory bounds the rest, and part of a pixel would be part of a cache line.
+    return whole if whole <= _BLOCK_VALUES else CHUNK
+
+
+def has_wide_weight_tiles(geometry: Geometry) -> bool:
+    """The copy engine lays out two chunks of `dy` side by side only for rows along one axis."""
+    whole_tiles = geometry.out_channels % (2 * CHUNK) == 0 and geometry.batch % CHUNK == 0
+    return geometry.groups == 1 and whole_tiles
+
+
 def _depthwise_obstacle(convolution: Convolution) -> str | None:
     window, dilation = convolution.geometry.window, convolution.geometry.dilation
     if (
         math.prod(window) > _MOST_DEPTHWISE_TAPS
-        or max(window) * max(dilation) > _MOST_DEPTHWISE_REACH
+        or max(reach(window, dilation)) > _MOST_DEPTHWISE_REACH
     ):
         return f"the depthwise window {window} at dilation {dilation} is too large for the kernels"
     return "depthwise kernels take no prologue" if convolution.prologue else None
@@ -67,6 +88,30 @@ def obstacle(convolution: Convolution, tensors: Values) -> str | None:
     return _dense_obstacle(convolution, tensors)
 
 
+def _dense_wins(direction: Direction, geometry: Geometry) -> bool:
+    if geometry.in_channels % CHUNK or geometry.out_channels % CHUNK:
+        return False
+    if any(
+        size % stride for size, stride in zip(geometry.input_space, geometry.stride, strict=True)
+    ):
+        return False  # The kernels would need a padded copy.
+    if direction == "data":
+        return geometry.stride == (2, 2) and math.prod(geometry.input_shape) >= _FULL_GPU
+    efficient = has_wide_weight_tiles(geometry) or geometry.out_channels == CHUNK
+    return direction == "weights" and geometry.window != (1, 1) and efficient
+
+
 def drawback(convolution: Convolution, tensors: Values) -> str | None:
     """Why XLA is the better default, where a kernel takes the convolution."""
-    return None if convolution.geometry.groups > 1 else "cuDNN is as fast on dense convolutions"
+    direction, geometry = convolution.direction, convolution.geometry
+    if is_depthwise(geometry):
+        images = _BLOCK_VALUES // depthwise_channels(geometry)
+        # cuDNN's weight gradient is so slow that even mostly idle blocks beat it.
+        if geometry.batch * (8 if direction == "weights" else 1) < images:
+            return f"a batch of {geometry.batch} leaves the kernel's blocks of {images} images idle"
+        if max(reach(geometry.window, geometry.dilation)) > _MOST_EFFICIENT_REACH:
+            return "a widely dilated window leaves the kernel too few registers"
+        return None
+    if geometry.groups > 1 or is_stem(convolution, tensors) or _dense_wins(direction, geometry):
+        return None
+    return "cuDNN is as fast on this dense convolution"
