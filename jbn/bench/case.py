@@ -52,9 +52,14 @@ class Jitted:
         return bind
 
 
-def compile_ahead(pool: Executor, lowered: jax.stages.Lowered) -> Future[jax.stages.Compiled]:
+def compile_ahead(
+    pool: Executor, lowered: jax.stages.Lowered, *, timed: bool = True
+) -> Future[jax.stages.Compiled]:
     # CUDA graphs change no kernel, but can hide kernels from a profiler.
-    return pool.submit(lowered.compile, {"xla_gpu_enable_command_buffer": ""})
+    options: dict[str, Any] = {"xla_gpu_enable_command_buffer": ""}
+    if not timed:  # Autotuning float64 products takes longer than the whole benchmark.
+        options["xla_gpu_autotune_level"] = 0
+    return pool.submit(lowered.compile, options)
 
 
 @dataclass(frozen=True)

@@ -71,9 +71,11 @@ def prepare(case: Case, contenders: Sequence[str], pool: Executor) -> PreparedCa
     return PreparedCase(
         case,
         input_bytes=sum(spec.size * spec.dtype.itemsize for spec in inputs.values()),
-        draw=compile_ahead(pool, draw),
-        reference=compile_ahead(pool, reference),
-        errors=compile_ahead(pool, relative_errors.lower(specs(reference), specs(reference))),
+        draw=compile_ahead(pool, draw, timed=False),
+        reference=compile_ahead(pool, reference, timed=False),
+        errors=compile_ahead(
+            pool, relative_errors.lower(specs(reference), specs(reference)), timed=False
+        ),
         contenders=binds,
     )
 

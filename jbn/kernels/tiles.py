@@ -11,6 +11,7 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jbn.formulas.sweep import Across
+from jbn.kernels import versions
 
 LANES, WARPS = 32, 4
 THREADS = LANES * WARPS
@@ -129,7 +130,7 @@ def store(ref: Any, value: Array) -> None:
     if value.size == 1:  # Mosaic stores a single element only as a scalar.
         while value.ndim:
             ref, value = ref.at[0], lax.reduce_max(value, (0,))
-    ref[...] = value.astype(ref.dtype)
+    versions.store(ref, value.astype(ref.dtype))
 
 
 class Start(NamedTuple):

@@ -16,7 +16,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jbn.formulas.convolution import Prologue
 from jbn.formulas.geometry import Direction, Geometry
 from jbn.formulas.sweep import Values, kept
-from jbn.kernels import substitutes
+from jbn.kernels import substitutes, versions
 from jbn.kernels.convolution.common import Refs, ceil_div
 from jbn.kernels.convolution.stencil import Stencil
 from jbn.kernels.convolution.support import CHUNK
@@ -24,7 +24,6 @@ from jbn.kernels.hardware import Hardware
 
 _SWIZZLE = plgpu.SwizzleTransform(128)  # type: ignore[abstract]
 OPERAND = (plgpu.TilingTransform((8, CHUNK)), _SWIZZLE)  # type: ignore[abstract]
-_RefUnion = getattr(pl, "RefUnion", None) or plgpu.RefUnion  # It moved in jax 0.12.
 
 
 def flattened(geometry: Geometry) -> Geometry:
@@ -72,7 +71,7 @@ class Staged:
             plgpu.SMEM((slots, *box, CHUNK), dtype, transforms=(_SWIZZLE,)),
             plgpu.SMEM((slots, math.prod(box), CHUNK), dtype, transforms=OPERAND),
         )
-        return cls(list(views) if hardware.interpreted else _RefUnion(*views))
+        return cls(list(views) if hardware.interpreted else versions.RefUnion(*views))
 
     def box(self, slot: Any) -> Any:
         boxes, _ = self.refs

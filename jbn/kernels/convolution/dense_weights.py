@@ -24,6 +24,7 @@ from jbn.kernels.convolution.common import Refs, ceil_div, epilogue, fetch, laun
 from jbn.kernels.convolution.stencil import Stencil, stencils_over
 from jbn.kernels.convolution.support import CHUNK, has_wide_weight_tiles
 from jbn.kernels.hardware import Hardware
+from jbn.kernels.tiles import store
 
 _STAGES = 3
 _PIXELS = CHUNK
@@ -99,7 +100,10 @@ class Correlation:
         shapes = [(CHUNK, self.columns)] * self.units
         sums = boxes.accumulate(shapes, steps, _STAGES, start, multiply, scratch["ready"])
         for number, total in enumerate(sums):
-            outs["partials"][share, first_unit + number, :, pl.ds(column, self.columns)] = total
+            store(
+                outs["partials"].at[share, first_unit + number, :, pl.ds(column, self.columns)],
+                total,
+            )
 
 
 def run(convolution: Convolution, tensors: Values, channel: Values, hardware: Hardware) -> Values:

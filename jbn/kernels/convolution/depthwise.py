@@ -25,7 +25,7 @@ from jbn.kernels.convolution.common import Refs, ceil_div, epilogue, fetch, laun
 from jbn.kernels.convolution.stencil import Stencil, stencils_over
 from jbn.kernels.convolution.support import depthwise_channels
 from jbn.kernels.hardware import Hardware
-from jbn.kernels.tiles import LANES, WARPS, Tile
+from jbn.kernels.tiles import LANES, WARPS, Tile, store
 
 _VECTOR = 2
 _STAGED_BYTES = 72 << 10
@@ -207,7 +207,7 @@ def _convolve(
                 k: tile.load(ref.at[slot, :, row, column]) for k, ref in scratch["others"].items()
             }
             for name, value in epilogue(convolution, product, others, channel).items():
-                scratch["outs"][name][buffer, :, row, column] = value
+                store(scratch["outs"][name].at[buffer, :, row, column], value)
         plgpu.commit_smem()
 
         @pl.when(index >= march.lag)
@@ -250,7 +250,7 @@ def _correlate(march: March, block: Sequence[Array], ins: Refs, outs: Refs, scra
     carry = ([zero] * taps, [dict.fromkeys(march.places, zero)] * march.lag)
     sums, _ = march.run(start, step, carry, scratch["ready"])
     # Side by side, the taps share the barriers of one sum across warps.
-    outs["partials"][tuple(block)] = jnp.concatenate(sums, axis=1).sum(0)
+    store(outs["partials"].at[tuple(block)], jnp.concatenate(sums, axis=1).sum(0))
 
 
 def _staged(march: March, box: Sequence[int], tensor: Array) -> Any:
