@@ -86,20 +86,11 @@ class Gated(Activation):
         return self.pull_gated(dy, self.gate(x))
 
 
-# Unlike `maximum` and `abs`, these two differentiate from the left at zero.
-def _positive_part(x: Array) -> Array:
-    return jnp.where(x <= 0, 0.0, x)
-
-
-def _magnitude(x: Array) -> Array:
-    return jnp.where(x > 0, x, 0.0 - x)
-
-
 def _sigmoid_and_slope(x: Array) -> tuple[Array, Array]:
     """The logistic function and its derivative, from the tail, where nothing cancels."""
-    lower = lax.logistic(-_magnitude(x))
+    lower = lax.logistic(-jnp.abs(x))
     upper = 1 - lower
-    return jnp.where(x > 0, upper, lower), lower * upper
+    return jnp.where(x >= 0, upper, lower), lower * upper
 
 
 def _unsaturated(x: Array) -> Array:
@@ -147,7 +138,7 @@ class Relu(Gated):
     """max(0, x)"""
 
     def value(self, x: Array) -> Array:
-        return _positive_part(x)
+        return jax.nn.relu(x)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -155,7 +146,7 @@ class Softplus(Activation):
     """log(1 + exp(x))"""
 
     def value(self, x: Array) -> Array:
-        return _positive_part(x) + jnp.log1p(jnp.exp(-_magnitude(x)))
+        return jnp.where(x < 0, 0.0, x) + jnp.log1p(jnp.exp(-jnp.abs(x)))
 
     def pull(self, dy: Array, x: Array) -> Array:
         return dy * lax.logistic(x)
@@ -166,7 +157,7 @@ class Abs(Gated):
     """|x|"""
 
     def value(self, x: Array) -> Array:
-        return _magnitude(x)
+        return jnp.where(x > 0, x, 0.0 - x)
 
     def pull_closed(self, dy: Array) -> Array:
         return -dy
@@ -182,7 +173,7 @@ class Power(Activation):
 
     def _raised(self, x: Array, exponent: float) -> Array:
         base = self.shift + self.scale * x
-        return jnp.where(base > 0, jnp.where(base > 0, base, 1.0) ** exponent, _positive_part(base))
+        return jnp.where(base > 0, jnp.where(base > 0, base, 1.0) ** exponent, jax.nn.relu(base))
 
     def value(self, x: Array) -> Array:
         return self._raised(x, self.exponent)
@@ -198,7 +189,7 @@ class ClippedRelu(Gated):
     ceiling: float = 6.0
 
     def value(self, x: Array) -> Array:
-        y = _positive_part(x)
+        y = jax.nn.relu(x)
         return jnp.where(y > self.ceiling, self.ceiling, y)
 
     def gate(self, x: Array) -> Array:
@@ -228,7 +219,7 @@ class Elu(Activation):
         return jnp.where(x > 0, x, self.alpha * jnp.expm1(jnp.where(x > 0, 0.0, x)))
 
     def pull(self, dy: Array, x: Array) -> Array:
-        return jnp.where(x > 0, dy, dy * (self.alpha * jnp.exp(-_magnitude(x))))
+        return jnp.where(x > 0, dy, dy * (self.alpha * jnp.exp(jnp.where(x > 0, 0.0, x))))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -253,22 +244,27 @@ class Gelu(Activation):
         if not isinstance(self.approximate, bool):
             raise TypeError(f"Gelu's approximate must be a bool, got {self.approximate!r}")
 
-    def _probability_and_density(self, x: Array) -> tuple[Array, Array]:
-        if not self.approximate:
-            return lax.erfc(x * -math.sqrt(0.5)) / 2, jnp.exp(x * x / -2) / math.sqrt(2 * math.pi)
-        # (1 + tanh(u)) / 2 is sigmoid(2u), which keeps the left tail.
-        linear = math.sqrt(8 / math.pi)
-        cubic = 0.044715 * linear
-        probability, slope = _sigmoid_and_slope(x * (linear + cubic * (x * x)))
-        return probability, slope * (linear + 3 * cubic * (x * x))
+    # The approximation (1 + tanh(u)) / 2 is sigmoid(2u), which keeps the left tail.
+    _LINEAR = math.sqrt(8 / math.pi)
+    _CUBIC = 0.044715 * _LINEAR
+
+    def _logit(self, x: Array) -> Array:
+        return x * (self._LINEAR + self._CUBIC * (x * x))
+
+    def _probability(self, x: Array) -> Array:
+        return (
+            lax.logistic(self._logit(x)) if self.approximate else lax.erfc(x * -math.sqrt(0.5)) / 2
+        )
 
     def value(self, x: Array) -> Array:
-        return jnp.maximum(x, -_SATURATED) * self._probability_and_density(x)[0]
+        return jnp.maximum(x, -_SATURATED) * self._probability(x)
 
     def pull(self, dy: Array, x: Array) -> Array:
         x = _unsaturated(x)
-        probability, density = self._probability_and_density(x)
-        return dy * (probability + x * density)
+        if not self.approximate:
+            return dy * (self._probability(x) + x * jnp.exp(x * x / -2) / math.sqrt(2 * math.pi))
+        probability, slope = _sigmoid_and_slope(self._logit(x))
+        return dy * (probability + x * (slope * (self._LINEAR + 3 * self._CUBIC * (x * x))))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -16,13 +16,14 @@ from jbn.formulas.sweep import State, Sums, Sweep, Values, kept
 
 
 def coefficients(
-    center: Array, rest: Array, var: Array, parameters: Values, epsilon: float
+    center: Array, rest: Array | None, var: Array, parameters: Values, epsilon: float
 ) -> Values:
     """What the maps need, from the optional parameters `scale` and `bias`."""
     inv_std = lax.rsqrt(var + epsilon)
     gain = inv_std * parameters.get("scale", 1.0)
-    offset = parameters.get("bias", 0.0) - rest * gain
-    return {"center": center, "rest": rest, "gain": gain, "offset": offset, "inv_std": inv_std}
+    offset = parameters.get("bias", jnp.zeros_like(gain))
+    terms = {"center": center, "gain": gain, "offset": offset, "inv_std": inv_std}
+    return terms if rest is None else terms | {"rest": rest, "offset": offset - rest * gain}
 
 
 def _is_read(tensors: Values) -> Array | None:

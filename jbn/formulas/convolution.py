@@ -71,7 +71,7 @@ class BiasActivation:
         z = self._sum(product, tensors, channel)
         if self.activation == Identity():
             return {"y": z, "z": z}
-        return {"y": jax.nn.relu(z) if self.activation == Relu() else self.activation(z), "z": z}
+        return {"y": Relu().value(z) if self.activation == Relu() else self.activation(z), "z": z}
 
     @staticmethod
     def _sum(product: Array, tensors: Values, channel: Values) -> Array:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jbn.formulas.sweep import Across, State, Values, kept
+from jbn.formulas.sweep import Across, State, Values, along, kept
 from jbn.formulas.view import View
 from jbn.results import Moments
 
@@ -61,15 +61,6 @@ def _largest(arrays: Sequence[Array], wheres: Sequence[Array], across: Across) -
     candidates = [jnp.where(w, a, -jnp.inf) for a, w in zip(arrays, wheres, strict=True)]
     largest = across.max(functools.reduce(jnp.maximum, candidates))
     return jnp.where(largest == -jnp.inf, 0.0, largest)
-
-
-def along(axes: tuple[int, ...]) -> Across:
-    """Reductions over `axes` of ordinary arrays."""
-    return Across(
-        sum=lambda x: x.sum(axes),
-        max=lambda x: x.max(axes, initial=-jnp.inf),
-        spread=lambda x: jnp.expand_dims(x, axes),
-    )
 
 
 class MomentSums:

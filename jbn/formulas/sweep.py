@@ -38,6 +38,15 @@ class Across:
         return self.sum(functools.reduce(operator.add, arrays))
 
 
+def along(axes: tuple[int, ...]) -> Across:
+    """Reductions over `axes` of ordinary arrays."""
+    return Across(
+        sum=lambda x: x.sum(axes),
+        max=lambda x: x.max(axes, initial=-jnp.inf),
+        spread=lambda x: jnp.expand_dims(x, axes),
+    )
+
+
 class Reduction(Protocol):
     """Per-channel totals, kept as `fields` arrays that are all zero when nothing was seen."""
 
@@ -128,14 +137,15 @@ class Merging:
         return self.inner.fields
 
     def whole(self, view: View, tensors: Values, channel: Values) -> State:
-        raise NotImplementedError
+        return self.merge([self._state(tensors, None)], along(view.reduced_axes))
 
     def add(
         self, state: State, tiles: Sequence[tuple[Values, Array | None]], channel: Values
     ) -> State:
-        fields = [str(field) for field in range(self.fields)]
-        states = [[kept(tile[field], counted) for field in fields] for tile, counted in tiles]
-        return self.merge([*states, state], Across())
+        return self.merge([*(self._state(*tile) for tile in tiles), state], Across())
+
+    def _state(self, tensors: Values, counted: Array | None) -> State:
+        return [kept(tensors[str(field)], counted) for field in range(self.fields)]
 
     def merge(self, states: Sequence[State], across: Across) -> State:
         return self.inner.merge(states, across)

@@ -12,6 +12,7 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
 
+from jbn.kernels import versions
 from jbn.kernels.tiles import WORD_BYTES, Tile
 
 
@@ -39,7 +40,7 @@ def load(tile: Tile, ref: Any) -> Array:
     is_signed = None if jnp.issubdtype(ref.dtype, jnp.floating) else ref.dtype == jnp.int8
     result_type = plgpu.ShapeDtypeStruct(tile.shape, ref.dtype, layout=tile.layout)
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(),), return_type=result_type)
+    @plgpu.inline_mgpu(arg_types=(versions.READ_ONLY,), return_type=result_type)
     def streamed(_: Any, ref: Any) -> Any:
         _, update, address, words = _access(tile, ref)
         suffix, registers = _operands(0, words)

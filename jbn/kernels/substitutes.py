@@ -1,4 +1,4 @@
-"""Lets kernels trace ordinary `jax.numpy` formulas, by replacing some primitives.
+"""Lets kernels trace ordinary `jax.numpy` formulas, by replacing some operations.
 
 Mosaic GPU cannot lower most of these. It has `tanh` only slow or coarse, and divides slowly.
 All stay within about 1e-6 on the GPU's approximate `exp2`, `log2` and `rsqrt`.
@@ -66,6 +66,7 @@ SUBSTITUTES: dict[str, Callable[..., Array]] = {
     "log1p": _log1p,
     "logistic": lambda x: _reciprocal(1 + jnp.exp(-x)),
     "pow": _pow,
+    "relu": lambda x: jnp.where(x <= 0, 0.0, x),  # Folds into the conversion to half precision.
     "stop_gradient": lambda x: x,
     "tanh": _tanh,
 }
@@ -81,10 +82,11 @@ def _evaluate(closed: Any, args: Sequence[Any]) -> list[Any]:
 
     for equation in jaxpr.eqns:
         primitive, operands = equation.primitive, read(equation.invars)
-        if primitive.name in _CALLS:
+        name = equation.params["name"] if primitive.name == "jit" else primitive.name
+        if name in SUBSTITUTES:
+            results = [SUBSTITUTES[name](*operands)]
+        elif primitive.name in _CALLS:
             results = _evaluate(equation.params[_CALLS[primitive.name]], operands)
-        elif primitive.name in SUBSTITUTES:
-            results = [SUBSTITUTES[primitive.name](*operands)]
         else:
             result = primitive.bind(*operands, **equation.params)
             results = result if primitive.multiple_results else [result]

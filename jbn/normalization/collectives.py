@@ -3,7 +3,8 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jbn.formulas.moments import MomentSums, PivotedSums, along
+from jbn.formulas.moments import MomentSums, PivotedSums
+from jbn.formulas.sweep import along
 from jbn.normalization.arguments import Devices
 from jbn.results import Moments
 

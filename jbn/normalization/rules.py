@@ -57,7 +57,7 @@ def _canonical(options: Options, vectors: Values, dtype: Any) -> Values:
 
 def _coefficients(options: Options, vectors: Values) -> Values:
     """From `mean` and `var`, and the optional `mean_low`, `scale` and `bias`."""
-    rest = vectors.get("mean_low", jnp.zeros_like(vectors["mean"]))
+    rest = vectors.get("mean_low")
     return formulas.coefficients(vectors["mean"], rest, vectors["var"], vectors, options.epsilon)
 
 
