@@ -22,10 +22,15 @@ def array(name: str, value: Any) -> jax.Array:
         raise TypeError(f"{name} must be an array, got {type(value).__name__}") from error
 
 
+def is_float(dtype: DTypeLike) -> bool:
+    """Tells whether `dtype` is one of the four float types."""
+    return np.dtype(dtype) in _FLOATS
+
+
 def float_array(name: str, value: Any) -> jax.Array:
     """Returns `value` as an array of one of the four float types."""
     result = array(name, value)
-    if result.dtype not in _FLOATS:
+    if not is_float(result.dtype):
         raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, got {result.dtype}")
     return result
 

@@ -68,3 +68,14 @@ def test_nothing_uses_the_private_modules_of_jax():
 def test_the_package_declares_its_types_and_exports():
     assert (PACKAGE / "py.typed").is_file()
     assert [name for name in jbn.__all__ if not hasattr(jbn, name)] == []
+
+
+def test_layers_name_the_extra_that_they_lack():
+    process = run_python("import sys; sys.modules['flax'] = None; import jbn.linen")
+    assert "pip install '.[flax]'" in process.stderr.splitlines()[-1]
+
+
+@pytest.mark.slow
+def test_linen_layers_do_not_need_nnx():
+    process = run_python("import sys; sys.modules['flax.nnx'] = None; import jbn.linen")
+    assert process.returncode == 0, process.stderr

@@ -1,0 +1,297 @@
+"""The linen and NNX layers against Flax's own."""
+
+import dataclasses
+import inspect
+from types import SimpleNamespace
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import linen as nn
+from support import SAMPLE, SAMPLE_NORMALIZED, normal
+
+import jbn
+import jbn.linen
+
+try:
+    from flax import nnx
+except (ImportError, AttributeError):  # Some releases of NNX lag behind the newest JAX.
+    nnx = None
+else:
+    import jbn.nnx
+
+needs_nnx = pytest.mark.skipif(nnx is None, reason="flax.nnx cannot be imported on this JAX")
+slow = pytest.mark.slow
+RANDOM = nn.initializers.normal(1.0)
+IMAGE = (4, 6, 5, 6)
+
+
+def linen_layer(library, name, x, **options):
+    """Returns a layer's variables, and `apply(variables, x) -> (y, variables)`."""
+    if name == "BatchNorm":
+        options.setdefault("use_running_average", False)
+    layer = getattr(jbn.linen if library is jbn else nn, name)(**options)
+
+    def apply(variables, x, **call):
+        y, changed = layer.apply(variables, x, mutable="batch_stats", **call)
+        return y, variables | changed
+
+    return jax.jit(layer.init)(jax.random.key(0), x), apply
+
+
+def nnx_layer(library, name, x, **options):
+    sizes = [x.shape[options.get("axis", -1)]]
+    if name == "Conv":
+        sizes.append(options.pop("features"))
+    layer = getattr(jbn.nnx if library is jbn else nnx, name)(*sizes, **options, rngs=nnx.Rngs(0))
+    graph, state = nnx.split(layer)
+
+    def apply(state, x, **call):
+        layer = nnx.merge(graph, state, copy=True)
+        return layer(x, **call), nnx.state(layer)
+
+    return state, apply
+
+
+def statistics(variables):
+    found = variables.get("batch_stats", variables)
+    return jbn.RunningStats(found["mean"][...], found["var"][...])
+
+
+@pytest.fixture(
+    params=[linen_layer, pytest.param(nnx_layer, marks=needs_nnx)], ids=["linen", "nnx"]
+)
+def make(request):
+    return request.param
+
+
+def outcome(make, library, name, x, call, options):
+    variables, apply = make(library, name, x, **options)
+
+    def loss(variables, x):
+        y, after = apply(variables, x, **call)
+        return jnp.sum(y.real * normal(y.shape, seed=1)), (y, after)
+
+    inputs = (0, 1) if jnp.issubdtype(x.dtype, jnp.inexact) else 0
+    with jax.default_matmul_precision("highest"):
+        gradients, (y, after) = jax.jit(jax.grad(loss, inputs, has_aux=True))(variables, x)
+    return SimpleNamespace(initial=variables, results=(y, after, gradients))
+
+
+def assert_same_as_flax(make, name, x, call=None, **options):
+    ours, theirs = (outcome(make, lib, name, x, call or {}, options) for lib in (jbn, None))
+    chex.assert_trees_all_equal(ours.initial, theirs.initial)
+    chex.assert_trees_all_equal_shapes_and_dtypes(ours.results, theirs.results)
+    leaves = jax.tree.leaves(ours.results), jax.tree.leaves(theirs.results)
+    # Flax rounds its sums to the narrowest type on the way.
+    rounding = max(float(jnp.finfo(leaf.dtype).eps) for leaf in leaves[1])
+    for found, expected in zip(*leaves, strict=True):
+        found, expected = np.asarray(found, complex), np.asarray(expected, complex)
+        bound = max(4 * rounding, 1e-5) * np.abs(expected).max()
+        np.testing.assert_allclose(found, expected, rtol=0, atol=bound)
+
+
+def cases(quick, others):
+    return [*quick, *(pytest.param(*case, marks=slow) for case in others)]
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "options"),
+    cases(
+        [(IMAGE, "float32", {"momentum": 0.5, "epsilon": 0.1})],
+        [
+            (IMAGE, "float32", {"use_running_average": True}),
+            (IMAGE, "float32", {"axis": 1, "use_scale": False}),
+            (IMAGE, "float32", {"use_bias": False, "axis_index_groups": [[0]]}),
+            (IMAGE, "float32", {"dtype": jnp.bfloat16}),
+            (IMAGE, "bfloat16", {}),
+            (IMAGE, "bfloat16", {"use_scale": False, "use_bias": False}),
+            (IMAGE, "float16", {"dtype": jnp.float16, "param_dtype": jnp.float16}),
+            (IMAGE, "int32", {}),
+            (IMAGE, "complex64", {"use_running_average": True}),
+            (
+                IMAGE,
+                "float32",
+                {"call": {"mask": np.array([1, 1, 0, 1], bool).reshape(4, 1, 1, 1)}},
+            ),
+            ((6,), "float32", {"use_running_average": True}),
+        ],
+    ),
+)
+def test_batch_norm_is_flaxs(make, shape, dtype, options):
+    x = jnp.asarray(normal(shape, dtype, mean=1, std=3))
+    assert_same_as_flax(make, "BatchNorm", x, scale_init=RANDOM, bias_init=RANDOM, **options)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("dtype", "options"),
+    [
+        ("float32", {"axis": (1, -1)}),
+        ("complex64", {}),
+        ("bfloat16", {"force_float32_reductions": False, "param_dtype": jnp.bfloat16}),
+    ],
+)
+def test_batch_norm_takes_what_only_linen_takes(dtype, options):
+    x = jnp.asarray(normal((8, 3, 2), dtype))
+    assert_same_as_flax(linen_layer, "BatchNorm", x, **options)
+
+
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    cases(
+        [(IMAGE, {"strides": 2})],
+        [
+            *((IMAGE, {"padding": p}) for p in ["SAME_LOWER", "CIRCULAR", "REFLECT", "VALID", 2]),
+            ((2, 9, 6), {"kernel_size": 3, "padding": "CAUSAL", "kernel_dilation": 2}),
+            (IMAGE, {"feature_group_count": 2, "use_bias": False, "dtype": jnp.bfloat16}),
+            (IMAGE, {"input_dilation": 2, "padding": 1}),
+            (IMAGE, {"mask": np.tril(np.ones((3, 2, 6, 4), np.float32))}),
+            (IMAGE[1:], {}),
+            ((2, *IMAGE), {}),
+        ],
+    ),
+)
+def test_conv_is_flaxs(make, shape, options):
+    options = {"features": 4, "kernel_size": (3, 2), "bias_init": RANDOM} | options
+    assert_same_as_flax(make, "Conv", jnp.asarray(normal(shape)), **options)
+
+
+LAYERS = [("BatchNorm", {}), ("Conv", {"features": 6, "kernel_size": (3, 3)})]
+
+
+@pytest.mark.parametrize(("name", "options"), LAYERS)
+def test_layers_call_jbn_and_check_the_residual(make, name, options):
+    x = jnp.zeros(IMAGE)
+    variables, apply = make(jbn, name, x, **options)
+    operation = {"BatchNorm": "batch_norm_train", "Conv": "conv_general_dilated"}[name]
+    assert operation in str(jbn.explain(apply, variables, x))
+    with pytest.raises(ValueError, match=r"residual must have the shape .* got \(6,\)"):
+        jax.eval_shape(lambda: apply(variables, x, residual=jnp.zeros(6)))
+
+
+@pytest.mark.parametrize(("name", "options"), LAYERS)
+@pytest.mark.parametrize(("given", "function"), cases([("relu", nn.relu)], [(jnp.sin, jnp.sin)]))
+def test_the_activation_follows_the_residual(make, name, options, given, function):
+    x, residual = normal(IMAGE), normal(IMAGE, seed=1)
+    variables, ours = make(jbn, name, x, activation=given, **options)
+    _, theirs = make(None, name, x, **options)
+    expected = function(jax.jit(theirs)(variables, x)[0] + residual)
+    np.testing.assert_allclose(
+        jax.jit(ours)(variables, x, residual=residual)[0], expected, atol=1e-5
+    )
+
+
+def test_a_large_mean_and_the_unbiased_variance(make):
+    variables, apply = make(jbn, "BatchNorm", SAMPLE, momentum=0.0, running_variance="unbiased")
+    y, after = apply(variables, SAMPLE + 10000)
+    np.testing.assert_allclose(y, SAMPLE_NORMALIZED, atol=1e-6)
+    np.testing.assert_allclose(statistics(after), [[10003], [3.5 * 4 / 3]], rtol=1e-6)
+    with pytest.raises(ValueError, match="running_variance='unbiased' needs real values"):
+        apply(variables, SAMPLE * 1j)
+
+
+def test_statistics_merge_over_a_named_axis(make):
+    variables, apply = make(jbn, "BatchNorm", SAMPLE, momentum=0.0, axis_name="batch")
+    y, after = jax.vmap(apply, (None, 0), axis_name="batch")(variables, SAMPLE.reshape(2, 2, 1))
+    np.testing.assert_allclose(y.reshape(4, 1), SAMPLE_NORMALIZED, atol=1e-6)
+    np.testing.assert_allclose(statistics(after).var, 3.5, rtol=1e-6)
+
+
+@pytest.mark.parametrize("x", [SAMPLE, SAMPLE[0]], ids=["by jbn", "by Flax"])
+def test_a_frozen_layer_ignores_the_mode(make, x):
+    options = {"frozen": True, "epsilon": 0.0, "use_running_average": False if x.ndim > 1 else None}
+    variables, apply = make(jbn, "BatchNorm", x, **options)
+    y, after = apply(variables, x, use_running_average=False)
+    np.testing.assert_array_equal(y, x)
+    chex.assert_trees_all_equal(after, variables)
+
+
+def test_linen_refuses_to_train_a_frozen_layer_that_it_leaves_to_flax():
+    with pytest.raises(ValueError, match="cannot be built with use_running_average=False"):
+        linen_layer(jbn, "BatchNorm", SAMPLE * 1j, frozen=True)
+
+
+@needs_nnx
+def test_nnx_switches_modes_and_keeps_its_statistics_unrounded():
+    options = {"dtype": jnp.bfloat16, "momentum": 1.0, "rngs": nnx.Rngs(0)}
+    layer, frozen = jbn.nnx.BatchNorm(1, **options), jbn.nnx.BatchNorm(1, frozen=True, **options)
+    layer.mean[...] = frozen.mean[...] = jnp.array([35.62])
+    x, inferred = jnp.array([[35.5]], jnp.bfloat16), pytest.approx(-0.12, rel=2**-8)
+    assert float(nnx.view(layer, use_running_average=True)(x)[0, 0]) == inferred
+    layer.eval()
+    assert float(layer(x)[0, 0]) == inferred
+    layer.train()
+    frozen.train()
+    assert float(layer(x)[0, 0]) == 0
+    assert float(frozen(x)[0, 0]) == inferred
+
+
+@pytest.mark.parametrize("name", ["BatchNorm", "Conv"])
+def test_linen_arguments_keep_their_order_and_defaults(name):
+    ours, theirs = getattr(jbn.linen, name), getattr(nn, name)
+    fields = [
+        [(f.name, f.default) for f in dataclasses.fields(cls) if f.name not in ("parent", "name")]
+        for cls in (ours, theirs)
+    ]
+    assert fields[0][: len(fields[1])] == fields[1]
+    calls = [list(inspect.signature(cls.__call__).parameters) for cls in (ours, theirs)]
+    assert calls[0] == [*calls[1], "residual"]
+
+
+class Network(nn.Module):
+    layers: object
+
+    @nn.compact
+    def __call__(self, x):
+        return self.layers.BatchNorm(False)(self.layers.Conv(4, (3, 3))(x))
+
+
+def test_a_linen_model_keeps_its_paths_and_intermediates():
+    def paths(layers):
+        init = Network(layers).init
+        x, key = jnp.zeros(IMAGE), jax.random.key(0)
+        return jax.eval_shape(lambda: init(key, x, capture_intermediates=True, mutable=True))
+
+    assert paths(jbn.linen) == paths(nn)
+
+
+@slow
+@pytest.mark.parametrize(("name", "options"), LAYERS)
+@pytest.mark.parametrize(("writer", "reader"), [(jbn, None), (None, jbn)], ids=["out", "in"])
+def test_checkpoints_open_in_both_directions(make, name, options, writer, reader, tmp_path):
+    import orbax.checkpoint as ocp  # Importing it takes seconds.
+
+    x = normal(IMAGE)
+    variables, write = make(writer, name, x, **options)
+    saved = jax.tree.map(lambda leaf: leaf + 0.5, write(variables, x)[1])
+    target, read = make(reader, name, x, **options)
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "layer", saved)
+        checkpointer.wait_until_finished()
+        restored = checkpointer.restore(tmp_path / "layer", target)
+    chex.assert_trees_all_equal(restored, saved)
+    chex.assert_trees_all_close(read(restored, x), write(saved, x), rtol=1e-5, atol=1e-5)
+
+
+@slow
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_a_data_parallel_step_is_that_of_the_whole_batch(make, check_vma):
+    x, weights = normal(IMAGE, mean=2), normal(IMAGE, seed=1)
+
+    def step(axis_name):
+        variables, apply = make(jbn, "BatchNorm", x, activation="relu", axis_name=axis_name)
+        if axis_name:
+            mesh, split = jax.sharding.Mesh(jax.devices(), "batch"), jax.P("batch")
+            specs = {"in_specs": (jax.P(), split), "out_specs": (split, jax.P())}
+            apply = jax.shard_map(apply, mesh=mesh, check_vma=check_vma, **specs)
+
+        def loss(variables, x):
+            y, after = apply(variables, x)
+            return jnp.sum(y * weights), after
+
+        return jax.jit(jax.grad(loss, (0, 1), has_aux=True))(variables, x)
+
+    chex.assert_trees_all_close(step("batch"), step(None), rtol=1e-5, atol=1e-5)
