@@ -22,9 +22,9 @@ def array(name: str, value: Any) -> jax.Array:
         raise TypeError(f"{name} must be an array, got {type(value).__name__}") from error
 
 
-def is_float(dtype: DTypeLike) -> bool:
+def is_float(dtype: np.dtype) -> bool:
     """Tells whether `dtype` is one of the four float types."""
-    return np.dtype(dtype) in _FLOATS
+    return dtype in _FLOATS
 
 
 def float_array(name: str, value: Any) -> jax.Array:
@@ -46,6 +46,20 @@ def with_shape(name: str, value: Any, owner: str, shape: tuple[int, ...]) -> jax
 def shaped_like(name: str, value: Any, other_name: str, other: jax.Array) -> jax.Array:
     """Returns `value` as a float array that has exactly the shape of `other`."""
     return with_shape(name, value, other_name, other.shape)
+
+
+def per_channel(
+    name: str, value: Any, owner: str, shape: tuple[int, ...], axes: tuple[int, ...]
+) -> jax.Array:
+    """Returns a float array with the sizes of `axes` in `shape`, or its broadcast form."""
+    result = float_array(name, value)
+    plain = tuple(shape[axis] for axis in axes)
+    broadcast = tuple(size if axis in axes else 1 for axis, size in enumerate(shape))
+    if result.shape not in (plain, broadcast):
+        raise ValueError(
+            f"{name} must have shape {plain} or {broadcast} for {owner} {shape}, got {result.shape}"
+        )
+    return result
 
 
 def is_integer(value: Any) -> bool:

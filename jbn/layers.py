@@ -58,7 +58,7 @@ def batch_norm(
     residual: Array | None,
 ) -> tuple[Array, RunningStats]:
     """Returns a `BatchNorm`'s output, in `dtype`, and its next running statistics."""
-    if x.dtype != dtype or not checks.is_float(dtype):
+    if x.dtype != dtype or not checks.is_float(x.dtype):
         x = x.astype(checks.working_type(x.dtype, dtype))
     options: dict[str, Any] = {
         "axis": feature_axes(layer, x),

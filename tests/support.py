@@ -54,6 +54,10 @@ def operations(implementation):
     )
 
 
+def lowered_for_cuda(fn, *args):
+    return jax.jit(fn).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
+
+
 def normal(shape, dtype="float32", *, seed=0, mean=0.0, std=1.0):
     return (mean + std * np.random.default_rng(seed).standard_normal(shape)).astype(dtype)
 

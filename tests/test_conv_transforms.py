@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
-from support import check, conv_inputs, convolve, normal
+from support import check, conv_inputs, convolve, lowered_for_cuda, normal
 
 import jbn
 from jbn import reference
@@ -155,10 +155,6 @@ def test_an_eager_call_compiles_once(caplog):
     with jax.log_compiles():
         layer(jbn, inputs)
     assert not caplog.records
-
-
-def lowered_for_cuda(fn, *args):
-    return jax.jit(fn).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
 
 
 @pytest.mark.parametrize("activation", [None, "relu", "gelu"])

@@ -103,6 +103,11 @@ def test_messages_say_what_was_expected():
         jbn.batch_norm_train(X, activation="leaky")
 
 
+def test_a_random_key_is_refused_by_name():
+    with pytest.raises(TypeError, match=r"x must be float16.*got key"):
+        jbn.moments(jax.random.key(0))
+
+
 def test_epsilon_must_be_static():
     with pytest.raises(TypeError, match="epsilon"):
         jax.jit(lambda epsilon: jbn.batch_norm_train(X, epsilon=epsilon))(1e-5)

@@ -10,7 +10,16 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import HAS_HOPPER, HAS_KERNELS, check, normal, operations, train, train_inputs
+from support import (
+    HAS_HOPPER,
+    HAS_KERNELS,
+    check,
+    lowered_for_cuda,
+    normal,
+    operations,
+    train,
+    train_inputs,
+)
 
 import jbn
 from jbn.testing import interpret_kernels
@@ -114,10 +123,6 @@ def test_random_shapes_match_reference(seed):
     inputs, options = random_case(seed)
     # Among millions of values some round to the other side of a kink, so this one has none.
     check(mosaic, train, inputs, activation="silu", **options)
-
-
-def lowered_for_cuda(fn, *args):
-    return jax.jit(fn).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
 
 
 def step(inputs, **options):

@@ -2,7 +2,9 @@
 
 import math
 from argparse import Namespace
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -104,6 +106,12 @@ STANDARD = (
 )
 
 
+def sized_for_device(layers: Iterable[Any]) -> list[Any]:
+    """Dataclasses with a `shape`, with their batch cut down on a CPU."""
+    divisor = CPU_BATCH_DIVISOR if jax.default_backend() == "cpu" else 1
+    return [replace(it, shape=(it.shape[0] // divisor, *it.shape[1:])) for it in layers]
+
+
 def chosen_layers(options: Namespace, standard: tuple[Layer, ...] = STANDARD) -> list[Layer]:
     """The layer that the command line describes, or else `standard`, cut down on a CPU."""
     if options.shape:
@@ -111,7 +119,6 @@ def chosen_layers(options: Namespace, standard: tuple[Layer, ...] = STANDARD) ->
     elif options.axis or options.residual:
         raise ValueError("--axis and --residual describe a layer of your own, so need --shape")
     else:
-        divisor = CPU_BATCH_DIVISOR if jax.default_backend() == "cpu" else 1
-        layers = [replace(it, shape=(it.shape[0] // divisor, *it.shape[1:])) for it in standard]
+        layers = sized_for_device(standard)
     changes = {name: value for name in ("dtype", "activation") if (value := getattr(options, name))}
     return list(dict.fromkeys(replace(layer, **changes) for layer in layers))

@@ -200,11 +200,4 @@ def like_output(name: str, value: Any, geometry: Geometry) -> Array:
 
 def bias_of(value: Any, shape: Shape, axis: int) -> Array:
     """Returns a vector with one value for each channel of a result of this shape."""
-    bias = checks.float_array("bias", value)
-    broadcast = tuple(size if i == axis else 1 for i, size in enumerate(shape))
-    if bias.shape not in ((shape[axis],), broadcast):
-        raise ValueError(
-            f"bias must have shape {(shape[axis],)} or {broadcast} for the output {shape}, "
-            f"got {bias.shape}"
-        )
-    return bias.reshape(shape[axis])
+    return checks.per_channel("bias", value, "the output", shape, (axis,)).reshape(shape[axis])

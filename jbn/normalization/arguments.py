@@ -75,14 +75,7 @@ def tensors_of(x: Array, residual: Any = None, mask: Any = None) -> Values:
 
 def per_channel(view: View, name: str, value: Any) -> Array:
     """Returns a float array of the feature shape or its broadcast form."""
-    array = checks.float_array(name, value)
-    broadcast = tuple(size if axis in view.axes else 1 for axis, size in enumerate(view.shape))
-    if array.shape not in (view.feature_shape, broadcast):
-        raise ValueError(
-            f"{name} must have shape {view.feature_shape} or {broadcast} for axes {view.axes} of "
-            f"x {view.shape}, got {array.shape}"
-        )
-    return array
+    return checks.per_channel(name, value, f"axes {view.axes} of x", view.shape, view.axes)
 
 
 def parameters_of(view: View, scale: Any, bias: Any) -> Values:

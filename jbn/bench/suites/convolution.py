@@ -2,7 +2,7 @@
 
 import math
 from argparse import Namespace
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -14,7 +14,7 @@ import jbn
 import jbn.reference
 from jbn.bench import plain
 from jbn.bench.case import Arrays, Case, Contender, Jitted, Suite
-from jbn.bench.layers import CPU_BATCH_DIVISOR, IMPLEMENTATIONS
+from jbn.bench.layers import IMPLEMENTATIONS, sized_for_device
 from jbn.bench.suites.training import forward_and_backward
 from jbn.testing import tolerance_for
 
@@ -109,11 +109,6 @@ def own_layer(options: Namespace) -> ConvLayer:
     if shape[-1] % layer.groups or layer.out_channels % layer.groups:
         raise ValueError(f"--filter's {layer.groups} groups must divide {shape[-1]} and {sizes[0]}")
     return replace(layer, gradients=(), activation="relu") if options.residual else layer
-
-
-def sized_for_device(layers: Iterable[ConvLayer]) -> list[ConvLayer]:
-    divisor = CPU_BATCH_DIVISOR if jax.default_backend() == "cpu" else 1
-    return [replace(it, shape=(it.shape[0] // divisor, *it.shape[1:])) for it in layers]
 
 
 def chosen_layers(options: Namespace) -> list[ConvLayer]:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from jbn.bench.case import Case
+from jbn.bench.layers import sized_for_device
 from jbn.bench.suites import convolution
 from jbn.bench.suites.convolution import ConvLayer, square
 
@@ -26,7 +27,7 @@ def resnet50_layers() -> Iterator[ConvLayer]:
 def cases(options: Namespace) -> list[Case]:
     if options.shape or options.axis or options.residual or options.activation:
         raise ValueError("resnet-layers has fixed layers; time your own in the convolution suite")
-    layers = convolution.sized_for_device(dict.fromkeys(resnet50_layers()))
+    layers = sized_for_device(dict.fromkeys(resnet50_layers()))
     return [
         convolution.case(
             replace(
