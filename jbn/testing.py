@@ -28,6 +28,7 @@ __all__ = [
     "TOLERANCES",
     "assert_close",
     "assert_matches_reference",
+    "chain_tolerance",
     "interpret_kernels",
     "relative_error",
     "tolerance_for",
@@ -43,6 +44,13 @@ def tolerance_for(*dtypes: DTypeLike) -> float:
     """The tolerance of the coarsest of `dtypes`. Integers and booleans must be exact."""
     floats = [jnp.dtype(dtype).name for dtype in dtypes if jnp.issubdtype(dtype, jnp.floating)]
     return max((TOLERANCES[name] for name in floats), default=0.0)
+
+
+def chain_tolerance(dtype: DTypeLike, layers: int, *, gradients: bool = False) -> float:
+    """The tolerance of a chain of fused layers, whose roundings to `dtype` add in squares."""
+    roundings = (3 * layers + 1) * (2 if gradients else 1)
+    bound = float(jnp.finfo(dtype).eps) / 2 * roundings**0.5
+    return bound if jnp.dtype(dtype).itemsize == 2 else max(bound, tolerance_for(dtype))
 
 
 def relative_error(actual: ArrayLike, expected: ArrayLike, *, equal_nan: bool = False) -> float:

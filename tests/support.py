@@ -176,12 +176,6 @@ def fused_infer(ops, inputs, **options):
     return ops.conv_batch_norm_infer(**inputs, precision="highest", **options)
 
 
-def chain_tolerance(dtype, layers, *, gradients=False):
-    """The bound of docs/fusion.md for a half type: independent roundings add in squares."""
-    roundings = (3 * layers + 1) * (2 if gradients else 1)
-    return float(jax.numpy.finfo(dtype).eps) / 2 * roundings**0.5
-
-
 def check(ops, fn, *args, gradients=True, jit=True, **options):
     """Holds `fn(ops, *args, **options)` to the same with the reference for `ops`; returns it."""
     product, expected = partial(fn, ops, **options), partial(fn, reference, **options)

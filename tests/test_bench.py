@@ -105,6 +105,20 @@ def test_convolution(bench, peer, layer, name, outputs):
     assert [set(result["errors"]) for result in case["results"].values()] == [outputs] * 2
 
 
+def test_an_eager_contender_is_called_on_arrays(bench, monkeypatch):
+    calls, infer = [], jbn.batch_norm_infer
+
+    def recording(x, **options):
+        calls.append(x)
+        return infer(x, **options)
+
+    monkeypatch.setattr(jbn, "batch_norm_infer", recording)
+    status, _ = bench("inference --shape 8,4 --contenders jbn --eager")
+    assert status == 0
+    assert len(calls) > CALLS
+    assert not any(isinstance(x, jax.core.Tracer) for x in calls)
+
+
 def width_names(*arguments):
     return [case.name for case in width.cases(make_parser().parse_args(["width", *arguments]))]
 
@@ -123,7 +137,7 @@ def test_every_seed_is_wide_and_within_its_limits(seed):
     names = [width.case(1, *drawn).name for drawn in on_gpu]
     words = {word.strip(",") for name in names for word in name.split()}
     assert words >= {
-        *("function", "vmap", "linen", "nnx", "fused", "training", "inference"),
+        *("function", "vmap", "batches", "linen", "nnx", "fused", "training", "inference"),
         *("NC", "NWC", "NHWC", "NCHW", "NDHWC", "axis", "masked", "+res"),
         *("dilation", "groups", "transposed", *TOLERANCES),
     }
@@ -298,6 +312,7 @@ def test_a_wrong_result_is_not_timed(bench, monkeypatch, capsys, spoil, failure)
         ("networks --residual", "do not apply to networks"),
         ("--filter 6,3", "describes a convolution"),
         ("--seed 1", "draws the width suite's cases"),
+        ("networks --eager", "applies to layers"),
         ("width --dtype float32", "draws its own layers"),
         ("--dtype int8", "--dtype"),
         ("--activation swoosh", "--activation"),

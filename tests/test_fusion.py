@@ -13,7 +13,6 @@ import pytest
 from support import (
     ACTIVATIONS,
     chain_inputs,
-    chain_tolerance,
     check,
     fused_infer,
     fused_inputs,
@@ -28,7 +27,7 @@ from support import (
 
 import jbn
 from jbn import reference
-from jbn.testing import assert_close, assert_matches_reference
+from jbn.testing import assert_close, assert_matches_reference, chain_tolerance
 
 slow = partial(pytest.param, marks=pytest.mark.slow)
 IMAGE = (4, 6, 5, 4)

@@ -47,12 +47,22 @@ class Jitted:
 
     def prepare(self, inputs: Specs, pool: Executor) -> Bind:
         compiled = compile_ahead(pool, jax.jit(self.function).lower(**inputs))
+        return lambda input_sets: runner_of(compiled.result(), input_sets)
 
-        def bind(input_sets: Sequence[Arrays]) -> Runner:
-            calls = [partial(compiled.result(), **arrays) for arrays in input_sets]
-            return Runner(calls, jax.block_until_ready, dict)
 
-        return bind
+@dataclass(frozen=True)
+class Eager:
+    """A JAX function that is called as it is, one operation at a time."""
+
+    function: Callable[..., Arrays]
+
+    def prepare(self, inputs: Specs, pool: Executor) -> Bind:
+        return partial(runner_of, self.function)
+
+
+def runner_of(function: Callable[..., Arrays], input_sets: Sequence[Arrays]) -> Runner:
+    calls = [partial(function, **arrays) for arrays in input_sets]
+    return Runner(calls, jax.block_until_ready, dict)
 
 
 def compile_ahead(

@@ -6,13 +6,14 @@ import os
 import shlex
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import jax
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from jbn.bench.case import Case, NetworkCase, Suite
+from jbn.bench.case import Case, Contender, Eager, Jitted, NetworkCase, Suite
 from jbn.bench.layers import CPU_BATCH_DIVISOR
 from jbn.bench.measure import copy_speed, measure
 from jbn.bench.plain import ACTIVATIONS
@@ -32,7 +33,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         cases = chosen_cases(suite, options)
         contenders = chosen_contenders(suite, options.contenders)
-        timer = TIMERS[chosen_timer(options.timer, contenders)]
+        timer = TIMERS[
+            chosen_timer(options.timer or ("wall" if options.eager else None), contenders)
+        ]
         if options.json:
             options.json.open("a").close()
     except (ValueError, OSError) as error:
@@ -75,6 +78,7 @@ def make_parser() -> argparse.ArgumentParser:
         "jax, lax or plain, and PyTorch where installed (torch-compile only on a GPU)",
     )
     add("--seed", type=int, help="draws the cases of the width suite; default: 0")
+    add("--eager", action="store_true", help="call JAX's contenders without jit, by wall time")
     add("--json", type=Path, metavar="FILE", help="also write times, errors and kernels to FILE")
     add("--kernels", action="store_true", help="print the time of every GPU kernel")
     add(
@@ -122,13 +126,24 @@ def chosen_cases(suite: Suite, options: argparse.Namespace) -> list[Case | Netwo
         raise ValueError(f"--filter describes a convolution; the suite is {options.suite}")
     if options.seed is not None and options.suite != "width":
         raise ValueError(f"--seed draws the width suite's cases; the suite is {options.suite}")
+    if options.eager and options.suite == "networks":
+        raise ValueError("--eager applies to layers; the suite is networks")
     cases = suite.cases(options)
     texts = options.case or [""]
     for text in texts:
         if not any(text in case.name for case in cases):
             names = "".join(f"\n  {case.name}" for case in cases)
             raise ValueError(f"--case {text!r} is in none of these names:{names}")
-    return [case for case in cases if any(text in case.name for text in texts)]
+    chosen = [case for case in cases if any(text in case.name for text in texts)]
+    return list(map(without_jit, chosen)) if options.eager else chosen
+
+
+def without_jit(case: Case | NetworkCase) -> Case | NetworkCase:
+    def contender(name: str) -> Contender:
+        found = case.contender(name)
+        return Eager(found.function) if isinstance(found, Jitted) else found
+
+    return replace(case, contender=contender)
 
 
 def contenders_of(suite: Suite) -> list[str]:

@@ -1,5 +1,6 @@
 """A linen or NNX layer, Flax's or jbn's, as a plain function with given variables."""
 
+import functools
 import importlib
 from collections.abc import Callable
 from typing import Any, Literal
@@ -27,8 +28,16 @@ def bind_module(
 
     from flax import nnx
 
-    if "features" in options:
-        options["out_features"] = options.pop("features")
-    module = build(in_features, **options, rngs=nnx.Rngs(0))
+    graph, state = abstract_nnx_module(build, in_features, **options)
+    module = nnx.merge(graph, state, copy=True)
     nnx.update(module, variables)
     return module
+
+
+@functools.cache  # Or an eager call would mostly time the initializers.
+def abstract_nnx_module(build: Callable[..., Any], in_features: int, **options: Any) -> Any:
+    from flax import nnx
+
+    if "features" in options:
+        options["out_features"] = options.pop("features")
+    return nnx.split(nnx.eval_shape(lambda: build(in_features, **options, rngs=nnx.Rngs(0))))

@@ -5,11 +5,13 @@ import sys
 from argparse import Namespace
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
-from jbn.bench.case import Case, Jitted, Suite
+from jbn.bench.case import Arrays, Case, Jitted, Suite
 from jbn.bench.suites import convolution, inference, training
 from jbn.bench.suites.width import fused
 from jbn.bench.suites.width.sampling import CPU_LIMITS, GPU_LIMITS, AnyLayer, Traits, sample
@@ -24,18 +26,35 @@ BUILDERS: dict[str, Callable[..., Case]] = {
 }
 
 
-def vmapped(single: Case, copies: int) -> Case:
-    """An ensemble: each copy has inputs and parameters of its own."""
+TENSORS = ("x", "dy", "residual", "mask")
+
+
+def vmapped(single: Case, copies: int, shares_parameters: bool) -> Case:
+    """An ensemble, whose copies have parameters of their own, or one layer on several batches."""
+
+    def mapped(function: Callable[..., Arrays], /, **inputs: jax.Array) -> Arrays:
+        shared = {k: v for k, v in inputs.items() if shares_parameters and k not in TENSORS}
+        own = {k: v for k, v in inputs.items() if k not in shared}
+        return jax.vmap(partial(function, **shared))(**own)
 
     def contender(name: str) -> Jitted:
         jitted: Any = single.contender(name)
-        return Jitted(jax.vmap(jitted.function))
+        return Jitted(partial(mapped, jitted.function))
+
+    def draw(key: jax.Array) -> Arrays:
+        if not shares_parameters:
+            return jax.vmap(single.draw)(jax.random.split(key, copies))
+        # The same examples in other orders, since `dy` is drawn to suit the parameters.
+        return {
+            k: jnp.stack([jnp.roll(v, n, 0) for n in range(copies)]) if k in TENSORS else v
+            for k, v in single.draw(key).items()
+        }
 
     return replace(
         single,
-        name=f"{copies} of {single.name}",
-        draw=lambda key: jax.vmap(single.draw)(jax.random.split(key, copies)),
-        reference=jax.vmap(single.reference),
+        name=f"{copies} {'batches through' if shares_parameters else 'of'} {single.name}",
+        draw=draw,
+        reference=partial(mapped, single.reference),
         bytes_moved=copies * single.bytes_moved,
         contender=contender,
     )
@@ -44,7 +63,7 @@ def vmapped(single: Case, copies: int) -> Case:
 def case(number: int, traits: Traits, layer: AnyLayer) -> Case:
     built = BUILDERS[traits.kind](layer, traits.route if traits.route in ("linen", "nnx") else None)
     if traits.route == "vmap":
-        built = vmapped(built, traits.copies)
+        built = vmapped(built, traits.copies, traits.shares_parameters)
     name = f"{number:02}: {traits.kind}, {traits.route}, {built.name}"
     return replace(built, name=name, x64=traits.dtype == "float64")
 

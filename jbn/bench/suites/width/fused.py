@@ -14,7 +14,7 @@ from jbn.bench.conv_layers import ConvLayer
 from jbn.bench.layers import Layer
 from jbn.bench.modules import Api, bind_module
 from jbn.bench.suites import convolution, inference, training
-from jbn.testing import tolerance_for
+from jbn.testing import chain_tolerance
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,7 @@ def case(layer: FusedLayer, api: Api | None = None) -> Case:
         name=layer.name,
         draw=partial(draw, layer),
         reference=partial(outputs, layer, partial(jbn_forward, layer, jbn.reference)),
-        tolerance=tolerance_for(conv.dtype),
+        tolerance=chain_tolerance(conv.dtype, 1, gradients=layer.training),
         bytes_moved=conv.bytes_moved,
         contender=partial(contender, layer, api),
     )

@@ -64,6 +64,8 @@ class Traits(NamedTuple):
     route: str
     copies: int
     """How many layers `vmap` maps over; otherwise 1."""
+    shares_parameters: bool
+    """Whether `vmap` maps over the data alone."""
     dtype: str
     activation: str
     rank: int
@@ -94,6 +96,7 @@ def draw_traits(random: Random) -> Iterator[Traits]:
             random.sample(cards, len(cards)) for _ in itertools.count()
         )
 
+    sharing = itertools.cycle((False, True))
     for kind, count in COUNTS.items():
         is_norm = kind.startswith("norm")
         # jbn has no transposed layer.
@@ -113,6 +116,7 @@ def draw_traits(random: Random) -> Iterator[Traits]:
                 kind,
                 route,
                 copies=random.choice((2, 4, 5)) if route == "vmap" else 1,
+                shares_parameters=route == "vmap" and next(sharing),
                 dtype=next(dtypes),
                 activation=next(activations),
                 rank=rank,
