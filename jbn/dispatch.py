@@ -37,7 +37,8 @@ class Step:
         obstacle: Why the kernels cannot run it.
         drawback: Why XLA is the better default.
         interpreted: Whether it was traced inside `interpret_kernels`.
-        shapes: What `explain` shows, where the largest operands would not say enough.
+        geometry: A convolution's, in words.
+        copies: How many of it `vmap` has made.
     """
 
     operation: str
@@ -46,7 +47,8 @@ class Step:
     obstacle: str | None
     drawback: str | None
     interpreted: bool
-    shapes: str | None = None
+    geometry: str | None = None
+    copies: int = 1
 
     def __repr__(self) -> str:
         return f"{self.operation}.{self.name.replace(' ', '_')}"
@@ -102,11 +104,15 @@ def _choose(step: Step, module: Any, operands: Sequence[Any], on_cuda: bool) -> 
     if step.implementation == "xla":
         return Choice("xla", 'implementation="xla"')
     obstacle, drawback = step.obstacle, step.drawback
-    if not step.interpreted:
-        if not on_cuda:
-            obstacle = f"kernels need an NVIDIA GPU, and this runs on {'/'.join(module.platforms)}"
-        elif not obstacle:
-            obstacle, drawback = hardware.obstacle(), drawback or hardware.drawback()
+    if step.interpreted:
+        obstacle = obstacle or interpreter.obstacle(operands)
+    elif not on_cuda:
+        obstacle = f"kernels need an NVIDIA GPU, and this runs on {'/'.join(module.platforms)}"
+    else:
+        obstacle = obstacle or hardware.obstacle(convolves=step.geometry is not None)
+        drawback = drawback or hardware.drawback()
+    if not obstacle and step.copies > hardware.MOST_COPIES:
+        obstacle = f"kernels take up to {hardware.MOST_COPIES} copies by vmap, got {step.copies}"
     if not obstacle and _is_partitioned(module.axis_context, operands):
         obstacle = (
             "a kernel would gather the array from several devices; "
@@ -139,6 +145,7 @@ def _batch(
 ) -> tuple[Any, list[int | None]]:
     batched = any(dim is not None for dim in dims)
     if batched:
+        step = dataclasses.replace(step, copies=step.copies * axis.size)
         paths = {name: vmap_over(axis, path, dims) for name, path in paths.items()}
     results = step_p.bind(*args, step=step, **paths)
     return results, [0 if batched else None] * len(results)
@@ -220,7 +227,7 @@ def run_convolution(
         obstacle,
         drawback=None if obstacle else kernels.convolution_drawback(convolution, tensors),
         interpreted=_interpreting.value,
-        shapes=convolution.geometry.describe(operand.dtype),
+        geometry=convolution.geometry.describe(operand.dtype),
     )
     xla = functools.partial(convolutions.run_with_xla, convolution)
     mosaic = functools.partial(kernels.run_convolution, convolution, interpreted=step.interpreted)

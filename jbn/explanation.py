@@ -42,7 +42,7 @@ def _step_equations(jaxpr: Any) -> Iterator[Any]:
 
 
 def _shapes(equation: Any) -> str:
-    if described := equation.params["step"].shapes:
+    if described := equation.params["step"].geometry:
         return described
     avals = [variable.aval for variable in equation.invars]
     size = max((aval.size, aval.ndim) for aval in avals)

@@ -74,7 +74,9 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "core: its first kernel case is in the default run")
-    config.addinivalue_line("markers", "large: too much data for the kernel interpreter")
+    config.addinivalue_line(
+        "markers", "large: too much data, or too wide a type, for the interpreter"
+    )
     config.addinivalue_line(
         "markers", "spare: without a GPU, its kernel cases need --interpret-all"
     )

@@ -80,6 +80,19 @@ def test_hard_points_fused(ops, activation):
 
 
 @each_activation
+@pytest.mark.quick(0)
+@pytest.mark.large
+def test_fused_in_float64(ops, activation):
+    x = np.append(normal(200, "float64", std=3), [0, 1e-20, -1e-20])
+    with jax.enable_x64(True):
+        found, expected = (
+            jax.jit(partial(value_and_slope, partial(fused, library, activation)))(x)
+            for library in (ops, reference)
+        )
+    np.testing.assert_allclose(found, expected, rtol=tolerance_for("float64"), atol=1e-15)
+
+
+@each_activation
 @pytest.mark.quick(0, 3, 6, 12)
 def test_higher_derivatives(activation):
     def derivatives(fn, x):

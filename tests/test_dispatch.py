@@ -107,15 +107,22 @@ def assert_refused(fn, x, reason):
 @pytest.mark.parametrize(
     ("shape", "dtype", "axis", "reason"),
     [
-        ((4, 8), "float64", -1, "float64"),
         ((0, 8), "float32", -1, "empty"),
         ((4, 5, 6), "float32", (0, 2), "adjacent"),
         ((2, 2**30 + 1), "float32", -1, "kernels take up to"),
     ],
 )
 def test_inputs_that_kernels_refuse(shape, dtype, axis, reason):
-    with jax.enable_x64(dtype == "float64"):
-        assert_refused(partial(layer, axis=axis), jax.ShapeDtypeStruct(shape, dtype), reason)
+    assert_refused(partial(layer, axis=axis), jax.ShapeDtypeStruct(shape, dtype), reason)
+
+
+@needs_kernels
+@pytest.mark.parametrize("copies", [(2**16,), (300, 300)])
+def test_a_vmap_beyond_a_grid_gets_xla(copies):
+    def mapped(x, **options):
+        return jnp.vectorize(partial(layer, **options), signature="(n,c)->(n,c)")(x)
+
+    assert_refused(mapped, jax.ShapeDtypeStruct((*copies, 4, 8), "float32"), "65535 copies")
 
 
 def test_an_old_jax_gets_xla(monkeypatch):
@@ -130,6 +137,8 @@ def test_other_gpus_get_xla(monkeypatch):
     assert_refused(layer, X, "Hopper GPU or newer, got A100")
     gpu.compute_capability = "10.0"
     assert on_cuda(layer, X) == [("statistics + normalization", "xla")]
+    stem = partial(jbn.conv, kernel=jnp.ones((3, 3, 3, 8)), stride=2)
+    assert_refused(stem, X.update(shape=(8, 32, 32, 3)), "convolution kernels need a Hopper")
 
 
 @needs_kernels

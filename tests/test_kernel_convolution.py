@@ -3,7 +3,6 @@
 from functools import partial
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from support import HAS_KERNELS, check, normal, operations
@@ -190,13 +189,15 @@ def test_default_paths_of_forward_data_and_weights(shape, kernel_shape, options,
         ((2, 1, 9, 8), (3, 3, 1, 8), "bfloat16", {"groups": 8}, "two or more rows"),
         ((2, 9, 9, 8), (9, 9, 1, 8), "bfloat16", {"groups": 8}, "too large"),
         ((2, 9, 9, 8), (3, 3, 8, 8), "float32", {}, "float16 and bfloat16"),
+        ((2**20, 64, 64, 8), (1, 1, 8, 8), "bfloat16", {}, "up to 1073741824 pixels"),
+        ((1, 8192, 8192, 64), (3, 3, 64, 64), "bfloat16", {}, "values in an image"),
         ((2, 9, 9, 24), (3, 3, 3, 24), "bfloat16", {"groups": 8}, "divide 64"),
     ],
 )
 def test_what_kernels_refuse_goes_to_xla(shape, kernel_shape, dtype, options, reason):
-    args = jnp.ones(shape, dtype), jnp.ones(kernel_shape, dtype)
+    args = jax.ShapeDtypeStruct(shape, dtype), jax.ShapeDtypeStruct(kernel_shape, dtype)
     (step,) = jbn.explain(partial(jbn.conv, **options), *args, platform="cuda")
     assert step.path == "xla"
     assert reason in step.reason
     with pytest.raises(ValueError, match=reason):
-        jbn.conv(*args, **options, implementation="mosaic")
+        jax.eval_shape(partial(jbn.conv, **options, implementation="mosaic"), *args)

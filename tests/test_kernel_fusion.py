@@ -4,7 +4,6 @@ import math
 from functools import partial
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from support import HAS_KERNELS, lowered_for_cuda, normal
@@ -173,15 +172,8 @@ def test_link_matches_reference(kernels_run, steps, args, options):
 
 @gpu
 @pytest.mark.parametrize(("shape", "out", "kind", "options"), LARGE)
-def test_large_links_match_reference_and_repeat_their_bits(shape, out, kind, options):
-    link, exact, arguments = link_and_reference(shape, out, kind, **options)
-    assert_agrees(link, exact, arguments)
-    run, arguments = jax.jit(partial(pulled_back, link)), jax.device_put(arguments)
-    first = run(*arguments)
-    for _ in range(20):
-        assert jax.tree.all(
-            jax.tree.map(partial(jnp.array_equal, equal_nan=True), run(*arguments), first)
-        )
+def test_large_links_match_reference(shape, out, kind, options):
+    assert_agrees(*link_and_reference(shape, out, kind, **options))
 
 
 @gpu

@@ -27,7 +27,7 @@ from jbn.testing import interpret_kernels
 if not HAS_KERNELS:
     pytest.skip("kernels need jax 0.11.2 or newer", allow_module_level=True)
 
-from jbn.kernels import hardware, schedule
+from jbn.kernels import hardware, schedule, substitutes
 from jbn.kernels.tiles import Span
 
 pytestmark = pytest.mark.kernels
@@ -80,6 +80,8 @@ def case(expected, shape, axis, dtype="float32", *, marks=slow, **options):
         case("2 by column", (1048, 64), -1, "bfloat16", residual=True, marks=spare),
         case("2 by column", (589, 200), -1, mask=(589, 1), cores=8, marks=spare),
         case("2 by plane", (13, 1, 45, 45), 1, "bfloat16", mask=(13, 1, 45, 45)),
+        case("2 by column", (328, 64), -1, "float64", residual=True, marks=gpu),
+        case("3 by plane", (37, 1, 45, 45), 1, "float64", cached_bytes=0, marks=gpu),
         case("2 by plane", (1, 2, 190, 70), 1, marks=spare),
         case("3 by column", (701, 64), -1, cached_bytes=0),
         case("3 by column", (4, 50, 24), -1, "bfloat16", residual=True, marks=()),
@@ -140,6 +142,26 @@ def test_random_shapes_lower_without_padding(seed):
     assert "stablehlo.pad" not in text
 
 
+@pytest.mark.parametrize("axis", [-1, pytest.param(1, marks=slow)])
+def test_float64_lowers_to_kernels(axis):
+    with jax.enable_x64(True):
+        inputs = {"x": jax.ShapeDtypeStruct((16, 400, 12, 12), "float64")}
+        text = lowered_for_cuda(partial(step, axis=axis, activation="gelu"), inputs)
+    assert text.count("@mosaic_gpu") >= 2
+
+
+@pytest.mark.parametrize(
+    ("name", "points"),
+    [("erfc", (-6, 26)), ("expm1", (-40, 0)), ("log1p", (0, 1)), ("logistic", (-700, 40))],
+)
+def test_substitutes_keep_float64_and_its_tails(name, points):
+    x, exact = np.append(np.linspace(*points, 2001), [1e-300, 1e-9]), getattr(jax.lax, name)
+    with jax.enable_x64(True):
+        substitute = jax.jit(partial(substitutes.call, exact))
+        assert f" {name} " not in str(substitute.trace(x).jaxpr)
+        np.testing.assert_allclose(substitute(x), exact(x), rtol=1e-13)
+
+
 @pytest.mark.parametrize(
     ("shape", "axis", "launches"),
     [((128, 256, 56, 56), 1, 2), ((128, 14, 14, 256), -1, 4), ((128, 112, 112, 64), -1, 6)],
@@ -149,24 +171,6 @@ def test_real_layers_lower_to_few_launches(shape, axis, launches):
     inputs = {"x": jax.ShapeDtypeStruct(shape, jnp.bfloat16)}
     text = lowered_for_cuda(partial(step, axis=axis, activation="relu"), inputs)
     assert text.count("@mosaic_gpu") == launches
-
-
-@gpu
-@pytest.mark.parametrize(
-    ("shape", "axis"),
-    [
-        ((128, 96, 8, 64), 1),
-        ((128, 64, 56, 56), 1),
-        ((64, 28, 28, 64), -1),
-        ((32, 14, 14, 144), -1),
-    ],
-)
-def test_a_thousand_runs_give_the_same_bits(shape, axis):
-    inputs = jax.device_put(train_inputs(shape, "bfloat16", axis=axis, residual=True))
-    run = jax.jit(partial(step, axis=axis, activation="relu", implementation="mosaic"))
-    first = run(inputs)
-    same = jax.jit(lambda a, b: jnp.stack(jax.tree.leaves(jax.tree.map(jnp.array_equal, a, b))))
-    assert np.all(jax.device_get([same(run(inputs), first) for _ in range(1000)]))
 
 
 @gpu

@@ -69,17 +69,19 @@ def test_feature_axes_apart(xla_ops, axis):
     check(xla_ops, train, inputs, axis=axis, activation="silu", mask=random_mask((4, 1, 6)))
 
 
-def test_float64(xla_ops):
+@pytest.mark.large
+def test_float64(ops):
     inputs = train_inputs((4, 3, 9), "float64", axis=1, residual=True)
-    result = check(xla_ops, train_through_moments, inputs, axis=1, activation="gelu")
+    result = check(ops, train_through_moments, inputs, axis=1, activation="gelu")
     assert {leaf.dtype.name for leaf in jax.tree.leaves(result)} == {"float64"}
 
 
 @pytest.mark.parametrize(("dtype", "others"), [("float32", "float64"), ("float64", "float32")])
 @pytest.mark.quick(0)
-def test_output_has_the_type_of_x_in_64_bit_mode(xla_ops, dtype, others):
-    inputs = train_inputs(dtype=others)
-    y, _ = check(xla_ops, train, {**inputs, "x": inputs["x"].astype(dtype)})
+@pytest.mark.large
+def test_output_has_the_type_of_x_in_64_bit_mode(ops, dtype, others):
+    inputs = train_inputs(dtype=others, residual=True)
+    y, _ = check(ops, train, {**inputs, "x": inputs["x"].astype(dtype)}, activation="tanh")
     assert y.dtype == dtype
 
 

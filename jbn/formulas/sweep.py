@@ -161,11 +161,15 @@ def kept(x: Array, where: Array | None) -> Array:
     return x if where is None else jnp.where(where, x, 0.0)
 
 
+def working_type(tensors: Values) -> np.dtype:
+    return checks.working_type(tensors["x" if "x" in tensors else "dy"].dtype)
+
+
 def run_with_xla(
     sweep: Sweep, view: View, tensors: Values, channel: Values
 ) -> tuple[Values, Values]:
     """Returns the per-channel results and the output tensors, in plain `jax.numpy`."""
-    wide = checks.working_type(tensors["x" if "x" in tensors else "dy"].dtype)
+    wide = working_type(tensors)
 
     def read(tensor: Array) -> Array:
         if tensor.dtype == np.uint8:

@@ -1,7 +1,6 @@
 """Mosaic GPU kernels, and what they take. Pallas is imported only when one is lowered."""
 
 import jax
-import numpy as np
 
 from jbn.formulas.convolution import Convolution
 from jbn.formulas.sweep import Sweep, Values
@@ -10,7 +9,6 @@ from jbn.kernels import hardware
 from jbn.kernels.convolution import support
 
 _OLDEST_JAX = (0, 11, 2)
-_LONGEST_AXIS = 2**30  # Leaves room to index past the end in 32 bits.
 
 
 def _obstacle(tensors: Values) -> str | None:
@@ -18,8 +16,6 @@ def _obstacle(tensors: Values) -> str | None:
     if jax.__version_info__ < _OLDEST_JAX:
         return f"kernels need jax {'.'.join(map(str, _OLDEST_JAX))} or newer, got {jax.__version__}"
     for tensor in tensors.values():
-        if tensor.dtype == np.float64:
-            return "kernels take float16, bfloat16 and float32, got float64"
         if not all(isinstance(size, int) for size in tensor.shape):
             return f"kernels need a fixed shape, got {tensor.shape}"
         if not tensor.size:
@@ -37,7 +33,7 @@ def sweep_obstacle(view: View, tensors: Values) -> str | None:
         return obstacle
     if not view.is_adjacent:
         return f"kernels need the feature axes to be adjacent, got axes {view.axes}"
-    if max(view.rows, view.row_length) > _LONGEST_AXIS:
+    if max(view.rows, view.row_length) > hardware.LONGEST_AXIS:
         return f"kernels take up to 2**30 rows of up to 2**30 elements, got shape {view.shape}"
     return None
 

@@ -21,6 +21,7 @@ def call_kernel(
     warpgroups: int,
     *,
     cluster: int | None = None,
+    approximates: bool = True,
     **compiler_params: Any,
 ) -> Refs:
     """Runs `body(ins, outs, scratch)` over the axes "block", "warpgroup" and `CLUSTER_AXIS`.
@@ -48,7 +49,7 @@ def call_kernel(
             lowering_semantics=plgpu.LoweringSemantics.Lane,
             # The kernels place their own; `commit_smem` and `wait_smem_to_gmem` are barriers too.
             unsafe_no_auto_barriers=True,
-            approx_math=True,  # `substitutes` replaces the instructions that are too coarse.
+            approx_math=approximates,  # `substitutes` replaces the coarsest instructions.
             **compiler_params,
         ),
     )(*operands)

@@ -1,6 +1,7 @@
 """How one launch shares a tensor out among blocks and warpgroups."""
 
 import dataclasses
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -15,6 +16,7 @@ class Matrix:
 
     With `by_plane`, each plane is one channel. Without, there is one plane and each column holds
     one channel. `layers` is 8 where a byte holds a bit of eight adjacent rows, else 1.
+    Formulas and totals have the type `wide`.
     """
 
     rows: int
@@ -22,6 +24,7 @@ class Matrix:
     planes: int
     columns: int
     by_plane: bool
+    wide: Any = jnp.float32
 
     @property
     def shape(self) -> tuple[int, int, int, int]:
@@ -30,7 +33,7 @@ class Matrix:
     def partials(self, parts: int) -> "Matrix":
         """The matrix that holds `parts` values for each of these channels."""
         rows, columns = (1, parts) if self.by_plane else (parts, self.columns)
-        return Matrix(rows, 1, self.planes, columns, self.by_plane)
+        return Matrix(rows, 1, self.planes, columns, self.by_plane, self.wide)
 
     @property
     def channels(self) -> int:

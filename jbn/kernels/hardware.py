@@ -6,6 +6,8 @@ from typing import Any
 import jax
 
 CHUNK = 64  # Half-precision channels in a swizzled row of 128 bytes.
+LONGEST_AXIS = 2**30  # Leaves room to index past the end in 32 bits.
+MOST_COPIES = 2**16 - 1  # vmap adds outer axes to a grid, and CUDA keeps those short.
 _HOPPER = 9
 
 
@@ -51,8 +53,10 @@ def local() -> Hardware:
     return Hardware(cores=gpu.core_count, largest_cluster=8)
 
 
-def obstacle() -> str | None:
+def obstacle(*, convolves: bool) -> str | None:
     """Why this GPU cannot run the kernels."""
+    if convolves and _generation() != _HOPPER:  # No other has its matrix instructions.
+        return f"convolution kernels need a Hopper GPU, got {_gpu().device_kind}"
     if _generation() < _HOPPER:
         return f"kernels need a Hopper GPU or newer, got {_gpu().device_kind}"
     return None

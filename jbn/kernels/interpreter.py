@@ -26,6 +26,12 @@ def require_threads() -> None:
         )
 
 
+def obstacle(operands: Sequence[Any]) -> str | None:
+    """The interpreter calls back on threads that `jax.enable_x64` does not reach."""
+    is_double = any(operand.dtype == np.float64 for operand in operands)
+    return "interpreted kernels do not take float64" if is_double else None
+
+
 def _interpret(kernels: Kernels, args: Sequence[np.ndarray]) -> list[np.ndarray]:
     from jax.experimental.pallas import mosaic_gpu as plgpu
 

@@ -107,6 +107,5 @@ class Launch:
         name = "_".join(["jbn", *(name for name, runs in phases.items() if runs)])
         cluster = grid.parts if grid.clustered else None
         blocks = grid.teams * (1 if cluster else grid.parts)
-        return call_kernel(
-            name, body, ins, outs, scratches, blocks, grid.warpgroups, cluster=cluster
-        )
+        options: Refs = {"cluster": cluster, "approximates": grid.matrix.wide == jnp.float32}
+        return call_kernel(name, body, ins, outs, scratches, blocks, grid.warpgroups, **options)

@@ -65,8 +65,11 @@ class ColumnMerger(_Merger):
     def scratch_types(grid: Grid, fields: int, shared: int) -> Refs:
         tile, barrier = grid.tile, plgpu.Barrier(num_arrivals=grid.warpgroups)
         padded = tile.columns + 4  # Puts adjacent rows in different banks.
-        totals = plgpu.SMEM((fields, grid.warpgroups * tile.rows, padded), jnp.float32)
-        results = {"results": plgpu.SMEM((shared, tile.columns), jnp.float32), "finished": barrier}
+        totals = plgpu.SMEM((fields, grid.warpgroups * tile.rows, padded), grid.matrix.wide)
+        results = {
+            "results": plgpu.SMEM((shared, tile.columns), grid.matrix.wide),
+            "finished": barrier,
+        }
         return {"totals": totals, "reduced": barrier} | (results if shared else {})
 
     @property
@@ -123,7 +126,7 @@ class PlaneMerger(_Merger):
 
     @staticmethod
     def scratch_types(grid: Grid, fields: int, shared: int) -> Refs:
-        totals = plgpu.SMEM((fields, 1, grid.warpgroups * grid.tile.rows), jnp.float32)
+        totals = plgpu.SMEM((fields, 1, grid.warpgroups * grid.tile.rows), grid.matrix.wide)
         if not grid.clustered:
             return {"totals": totals, "reduced": plgpu.Barrier(num_arrivals=grid.warpgroups)}
         barrier = plgpu.ClusterBarrier(

@@ -18,10 +18,6 @@ from jbn.kernels.hardware import Hardware
 from jbn.kernels.launch import Launch
 
 
-def _floats(*shape: int) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(shape, jnp.float32)
-
-
 def _stored_type(dtype: Any, matrix: Matrix) -> jax.ShapeDtypeStruct:
     if dtype in (bool, jnp.uint8):
         return jax.ShapeDtypeStruct(dataclasses.replace(matrix, layers=1).shape, jnp.uint8)
@@ -54,16 +50,18 @@ def _by_column(channel: Values, view: View, matrix: Matrix) -> dict[tuple[str, .
 
 def _partial_totals(sweep: Sweep, view: View, grid: Grid, tensors: Values, channel: Values) -> Any:
     assert sweep.reduction
-    fields = [_floats(*grid.matrix.partials(grid.parts).shape)] * sweep.reduction.fields
+    fields = [jax.ShapeDtypeStruct(grid.matrix.partials(grid.parts).shape, grid.matrix.wide)]
+    fields *= sweep.reduction.fields
     vectors = _by_column(channel if sweep.reduction.reads_channel else {}, view, grid.matrix)
     launch = Launch(Sweep(sweep.reduction), grid)
     return launch({"reduced": tensors, "channel": vectors}, {"partials": fields})["partials"]
 
 
-def _result_types(sweep: Sweep, shape: tuple[int, ...], channel: Values) -> Refs:
+def _result_types(sweep: Sweep, shape: tuple[int, ...], wide: Any, channel: Values) -> Refs:
     assert sweep.reduction and sweep.finish
-    totals = [_floats(*shape)] * sweep.reduction.fields
-    return dict.fromkeys(jax.eval_shape(sweep.finish, totals, channel), _floats(math.prod(shape)))
+    totals = [jax.ShapeDtypeStruct(shape, wide)] * sweep.reduction.fields
+    vector = jax.ShapeDtypeStruct((math.prod(shape),), wide)
+    return dict.fromkeys(jax.eval_shape(sweep.finish, totals, channel), vector)
 
 
 def _by_field(partials: Sequence[Array], matrix: Matrix) -> Values:
@@ -77,7 +75,7 @@ def finish_partials(sweep: Sweep, partials: Sequence[Array]) -> Values:
     matrix = Matrix(parts, 1, 1, channels, by_plane=False)
     launch = Launch(Sweep(Merging(sweep.reduction), sweep.finish), schedule.merging(matrix))
     ins = {"reduced": _by_field(partials, matrix), "channel": {}}
-    return launch(ins, {"results": _result_types(sweep, (channels,), {})})["results"]
+    return launch(ins, {"results": _result_types(sweep, (channels,), matrix.wide, {})})["results"]
 
 
 def _finish(
@@ -85,7 +83,7 @@ def _finish(
 ) -> Refs:
     """Runs every launch up to the one that finishes, which also maps unless another will."""
     assert sweep.reduction and sweep.finish and plan.reduce
-    results = _result_types(sweep, view.feature_shape, channel)
+    results = _result_types(sweep, view.feature_shape, plan.matrix.wide, channel)
     ins: Refs = {"reduced": tensors, "mapped": tensors}
     launch = Launch(sweep, plan.reduce)
     if plan.finish or plan.map:

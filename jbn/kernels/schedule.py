@@ -7,13 +7,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from jbn.formulas.geometry import ceil_div
-from jbn.formulas.sweep import Sweep, Values
+from jbn.formulas.sweep import Sweep, Values, working_type
 from jbn.formulas.view import BITS, View
 from jbn.kernels.grid import Grid, Matrix
 from jbn.kernels.hardware import Hardware
 from jbn.kernels.tiles import LANES, WARPS, WORD_BYTES, power_of_two_below, power_of_two_in
 
-_VECTOR = 4  # Wider ones load no faster, and double the per-channel values in registers.
+_VECTOR_BYTES = 16  # Once widened. More loads no faster, and doubles the per-channel registers.
 _COLUMNS = 64  # A whole cache line in half precision.
 _WARPGROUPS = 4  # Fills a core, at 128 registers a thread.
 _STEP_BYTES = 128  # The most that a thread loads in a step. A loop keeps two steps in flight.
@@ -43,9 +43,13 @@ class Schedule:
 def _matrix(sweep: Sweep, view: View, tensors: Values) -> Matrix:
     packs = bool in sweep.out_types.values() or any(t.dtype == np.uint8 for t in tensors.values())
     layers = BITS if packs else 1
-    if view.inner >= LANES:
-        return Matrix(view.rows // layers, layers, view.channels, view.inner, by_plane=True)
-    return Matrix(view.rows // layers, layers, 1, view.row_length, by_plane=False)
+    by_plane = view.inner >= LANES
+    planes, columns = (view.channels, view.inner) if by_plane else (1, view.row_length)
+    return Matrix(view.rows // layers, layers, planes, columns, by_plane, working_type(tensors))
+
+
+def _vector(matrix: Matrix) -> int:
+    return _VECTOR_BYTES // np.dtype(matrix.wide).itemsize
 
 
 def _strip_columns(matrix: Matrix, itemsize: int, cached: bool) -> int:
@@ -65,12 +69,12 @@ def _register_bytes(grid: Grid, itemsizes: Sequence[int]) -> int:
 
 def _tiled(matrix: Matrix, itemsizes: Sequence[int], columns: int, step_bytes: int) -> Grid:
     """A grid whose steps load about `step_bytes` a thread."""
-    vector = min(_VECTOR, power_of_two_in(matrix.columns))
+    vector = min(_vector(matrix), power_of_two_in(matrix.columns))
     while True:
         each = sum(max(vector * size, WORD_BYTES) for size in itemsizes)
         grid = Grid.of(matrix, columns=columns, vector=vector, loads=max(step_bytes // each, 1))
         held = _register_bytes(grid, itemsizes)
-        if held <= _STEP_BYTES or vector * max(itemsizes) <= WORD_BYTES:
+        if held <= _STEP_BYTES or vector == 1 or vector * max(itemsizes) <= WORD_BYTES:
             return dataclasses.replace(grid, loads_ahead=held <= _STEP_BYTES)
         vector //= 2
 
@@ -80,21 +84,23 @@ def _finishing(view: View, reduce: Grid) -> Grid:
     matrix = reduce.matrix.partials(reduce.parts)
     if matrix.channels != view.channels:
         shape = (view.channels, view.inner) if view.inner > 1 else (1, view.channels)
-        matrix = Matrix(reduce.parts * view.fold, 1, *shape, by_plane=view.inner > 1)
+        matrix = Matrix(reduce.parts * view.fold, 1, *shape, view.inner > 1, matrix.wide)
     return merging(matrix)
 
 
 def merging(matrix: Matrix) -> Grid:
     """The grid that merges a matrix of partial totals in one launch."""
-    return Grid.of(matrix, columns=8, vector=_VECTOR, loads=2).shared(_WARPGROUPS, parts=1)
+    return Grid.of(matrix, columns=8, vector=_vector(matrix), loads=2).shared(_WARPGROUPS, parts=1)
 
 
 def _stashing(matrix: Matrix, tensors: Values, hardware: Hardware) -> Grid | None:
     """A grid whose clusters each hold one plane in shared memory, and so read it only once."""
     dtypes = [tensor.dtype for tensor in tensors.values()]
-    tiled = Grid.of(matrix, columns=_COLUMNS, vector=_VECTOR, loads=_STASH_LOADS)
+    tiled = Grid.of(matrix, columns=_COLUMNS, vector=_vector(matrix), loads=_STASH_LOADS)
     # The copy engine needs rows that start on 16 bytes, and tiles that start on 128.
     if any(matrix.columns * d.itemsize % 16 for d in dtypes) or tiled.tile.warps != (WARPS, 1):
+        return None
+    if np.float64 in dtypes:  # Mosaic does not copy it.
         return None
     element_bytes = sum(1 if d == np.uint8 else d.itemsize * matrix.layers for d in dtypes)
     step_bytes = element_bytes * tiled.places_per_step * math.prod(tiled.tile.shape)

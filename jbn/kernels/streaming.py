@@ -17,8 +17,8 @@ from jbn.kernels.tiles import WORD_BYTES, Tile
 
 
 def can_stream(tile: Tile, ref: Any) -> bool:
-    """Whether each thread holds whole words of the tile."""
-    return bool(tile.vector * ref.dtype.itemsize >= WORD_BYTES)
+    """Whether each thread holds whole words of the tile, and each word whole values."""
+    return bool(ref.dtype.itemsize <= WORD_BYTES <= tile.vector * ref.dtype.itemsize)
 
 
 def _access(tile: Tile, ref: Any) -> tuple[Any, Any, Any, int]:

@@ -2,9 +2,11 @@
 
 Mosaic GPU cannot lower most of these. It has `tanh` only slow or coarse, and divides slowly.
 All stay within about 1e-6 on the GPU's approximate `exp2`, `log2` and `rsqrt`.
+float64 has no such instructions, and gets `EXACT_SUBSTITUTES`.
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,6 +21,7 @@ _ERFC_SERIES = (
     -1.26519138, 0.992922007, 0.439927049, -0.239692599, 0.862726328,
     -1.79914206, 1.49187883, -0.563989465, 0.0805611313,
 )  # fmt: skip
+_ERFC_FRACTIONS = 24  # Enough for 1e-14, from 2 on.
 _EXPM1_SERIES = (1.0, 1 / 2, 1 / 6, 1 / 24, 1 / 120, 1 / 720)
 _LOG1P_SERIES = (1.0, -1 / 2, 1 / 3, -1 / 4, 1 / 5, -1 / 6, 1 / 7)
 
@@ -32,12 +35,12 @@ def _reciprocal(positive: Array) -> Array:
     return jnp.square(lax.rsqrt(positive))
 
 
-def _expm1(x: Array) -> Array:
-    return jnp.where(jnp.abs(x) < 0.25, x * _polynomial(_EXPM1_SERIES, x), jnp.exp(x) - 1)
+def _expm1(x: Array, near: float = 0.25) -> Array:
+    return jnp.where(jnp.abs(x) < near, x * _polynomial(_EXPM1_SERIES, x), jnp.exp(x) - 1)
 
 
-def _log1p(x: Array) -> Array:
-    return jnp.where(jnp.abs(x) < 0.125, x * _polynomial(_LOG1P_SERIES, x), jnp.log(1 + x))
+def _log1p(x: Array, near: float = 0.125) -> Array:
+    return jnp.where(jnp.abs(x) < near, x * _polynomial(_LOG1P_SERIES, x), jnp.log(1 + x))
 
 
 def _tanh(x: Array) -> Array:
@@ -70,6 +73,26 @@ SUBSTITUTES: dict[str, Callable[..., Array]] = {
     "stop_gradient": lambda x: x,
     "tanh": _tanh,
 }
+
+
+def _exact_erfc(x: Array) -> Array:
+    """In the tail, where `erf` cancels, by the even part of Laplace's continued fraction."""
+    z = jnp.minimum(x, 30.0)
+    numerator, denominator = jnp.ones_like(z), jnp.zeros_like(z)
+    for n in reversed(range(_ERFC_FRACTIONS)):
+        term = (z * z + (2 * n + 0.5)) * numerator - (n + 0.5) * (n + 1) * denominator
+        numerator, denominator = term, numerator
+    tail = jnp.exp(-z * z) * z * denominator / (numerator * math.sqrt(math.pi))
+    return jnp.where(x > 2, tail, 1 - lax.erf(x))
+
+
+EXACT_SUBSTITUTES = SUBSTITUTES | {
+    "erfc": _exact_erfc,
+    "expm1": functools.partial(_expm1, near=2**-7),
+    "log1p": functools.partial(_log1p, near=2**-7),
+    "logistic": lambda x: 1 / (1 + jnp.exp(-x)),
+    "tanh": jnp.tanh,
+}
 _CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr"}
 
 
@@ -84,7 +107,8 @@ def _evaluate(closed: Any, args: Sequence[Any]) -> list[Any]:
         primitive, operands = equation.primitive, read(equation.invars)
         name = equation.params["name"] if primitive.name == "jit" else primitive.name
         if name in SUBSTITUTES:
-            results = [SUBSTITUTES[name](*operands)]
+            is_double = equation.invars[0].aval.dtype == jnp.float64
+            results = [(EXACT_SUBSTITUTES if is_double else SUBSTITUTES)[name](*operands)]
         elif primitive.name in _CALLS:
             results = _evaluate(equation.params[_CALLS[primitive.name]], operands)
         else:
@@ -95,6 +119,6 @@ def _evaluate(closed: Any, args: Sequence[Any]) -> list[Any]:
 
 
 def call(formula: Callable[..., Any], *args: Any) -> Any:
-    """`formula(*args)` on pytrees of float32 arrays, with the substitutes in place."""
+    """`formula(*args)` on pytrees of float32 or float64 arrays, with the substitutes in place."""
     closed, shapes = jax.make_jaxpr(formula, return_shape=True)(*args)
     return jax.tree.unflatten(jax.tree.structure(shapes), _evaluate(closed, jax.tree.leaves(args)))

@@ -142,7 +142,7 @@ class Worker:
                 return loaded[name, number, 0].astype(jnp.int32) & (1 << layer) != 0
             if self.tensors[name].dtype == jnp.int8:
                 return loaded[name, number, layer].astype(jnp.int32) != 0
-            return loaded[name, number, layer].astype(jnp.float32)
+            return loaded[name, number, layer].astype(self.grid.matrix.wide)
 
         layers = range(self.grid.matrix.layers)
         return [{name: widened(name, layer) for name in self.tensors} for layer in layers]
@@ -170,7 +170,7 @@ class Worker:
 
         if self.stash:
             self._fetch(self.stash)
-        zeros = [self.grid.tile.spread(jnp.float32(0))] * reduction.fields
+        zeros = [self.grid.tile.spread(jnp.zeros((), self.grid.matrix.wide))] * reduction.fields
         first = self.load(self._turns - 1, again=False)
         return list(self._walk(consume, zeros, first, again=False))
 

@@ -10,7 +10,7 @@ from jbn.formulas.convolution import PREPARED, SHORTCUT, BiasActivation, Convolu
 from jbn.formulas.geometry import OPERANDS, Direction, Geometry, reach
 from jbn.formulas.sweep import Values
 from jbn.kernels.convolution.persistent import plan
-from jbn.kernels.hardware import CHUNK
+from jbn.kernels.hardware import CHUNK, LONGEST_AXIS
 
 STEM_OUTPUTS = 4
 _BLOCK_VALUES = 256  # Images times channels in a depthwise block.
@@ -118,6 +118,8 @@ def _shortcut_obstacle(convolution: Convolution, shortcut: Geometry, tensors: Va
 def obstacle(convolution: Convolution, tensors: Values) -> str | None:
     """Why no kernel takes this convolution."""
     geometry = convolution.geometry
+    if any(tensor.dtype == np.float64 for tensor in tensors.values()):
+        return "convolution kernels take float16, bfloat16 and float32, got float64"
     if is_stem(convolution, tensors):
         geometry = as_blocks(convolution).geometry
     channels = (geometry.in_channels, geometry.out_channels)
@@ -131,6 +133,12 @@ def obstacle(convolution: Convolution, tensors: Values) -> str | None:
     sizes = zip(geometry.input_space, geometry.output_space, geometry.stride, strict=True)
     if any(size <= stride or out < 2 for size, out, stride in sizes):
         return "convolution kernels need two or more rows and columns, before and after the stride"
+    for shape in (geometry.input_shape, geometry.output_shape):
+        if max(math.prod(shape[:-1]), math.prod(shape[1:])) > LONGEST_AXIS:
+            return (
+                f"convolution kernels take up to {LONGEST_AXIS} pixels, and as many values in an "
+                f"image, got {shape}"
+            )
     if convolution.shortcut:
         return _shortcut_obstacle(convolution, convolution.shortcut, tensors)
     if is_depthwise(geometry):
