@@ -68,8 +68,10 @@ class BatchNorm(nnx.BatchNorm):
 
         running = RunningStats(self.mean[...], self.var[...])
         scale, bias = (None if param is None else param[...] for param in (self.scale, self.bias))
-        # The statistics take part in promotion but stay as they are: rounded, they shift `y`.
-        x, _, _, scale, bias = self.promote_dtype((x, *running, scale, bias), dtype=self.dtype)
+        # Per-channel values take part in promotion but are not rounded, which would shift `y`.
+        x, _, _, *promoted = self.promote_dtype((x, *running, scale, bias), dtype=self.dtype)
+        if self.promote_dtype is not nnx.nn.dtypes.promote_dtype:
+            scale, bias = promoted
         y, running = layers.batch_norm(
             self,
             x,

@@ -5,11 +5,13 @@ As a script it runs each once, for `compute-sanitizer` to watch.
 
 import sys
 from functools import partial
+from unittest import mock
 
 import jax
 from support import fused_inputs, normal, train_inputs, with_statistics
 
 import jbn
+from jbn.kernels import hardware
 
 
 def with_gradient(fn, inputs):
@@ -17,7 +19,7 @@ def with_gradient(fn, inputs):
     return y, pull(y)
 
 
-def norm(shape, axis, dtype="bfloat16", mask=None):
+def norm(shape, axis=-1, dtype="bfloat16", mask=None):
     def fn(inputs):
         options = {"axis": axis, "activation": "relu", "mask": mask, "implementation": "mosaic"}
         return jbn.batch_norm_train(**inputs, **options)[0]
@@ -25,7 +27,13 @@ def norm(shape, axis, dtype="bfloat16", mask=None):
     return partial(with_gradient, fn), train_inputs(shape, dtype, axis=axis, residual=True)
 
 
-def conv(shape, kernel_shape, **options):
+def kernel_shape_of(shape, window, out, options):
+    return (window, window, shape[-1] // options.get("groups", 1), out or shape[-1])
+
+
+def conv(shape, window, out=None, **options):
+    kernel_shape = kernel_shape_of(shape, window, out, options)
+
     def fn(inputs):
         return jbn.conv(**inputs, **options, activation="relu", implementation="mosaic")
 
@@ -33,7 +41,7 @@ def conv(shape, kernel_shape, **options):
     return partial(with_gradient, fn), inputs | {"bias": normal(kernel_shape[-1])}
 
 
-def chain(shape, kernel_shape, **options):
+def chain(shape, window, out=None, **options):
     """A 1x1 layer, deferred into one with this kernel."""
 
     def fn(inputs):
@@ -41,7 +49,7 @@ def chain(shape, kernel_shape, **options):
         return layer(layer(**inputs[0], defer=True)[0], **inputs[1], **options)[0]
 
     first = fused_inputs((*shape[:-1], 24), (1, 1, 24, shape[-1]), "bfloat16")
-    second = fused_inputs((1,), kernel_shape, seed=10)
+    second = fused_inputs((1,), kernel_shape_of(shape, window, out, options), seed=10)
     del second["x"]
     return partial(with_gradient, fn), (first, second)
 
@@ -55,42 +63,53 @@ def shortcut(shape, out):
 
 
 # The kernel that each must launch, and how to make its function and input.
-FAMILIES = {
-    "one launch": ("reduce_finish_map", partial(norm, (41, 1030), -1)),
-    "two launches": ("reduce", partial(norm, (24, 27, 29, 192), -1)),
-    "three launches": ("reduce_finish", partial(norm, (32, 14, 15, 24), -1)),
-    "planes": ("reduce", partial(norm, (13, 5, 45, 47), 1, mask=normal((13, 1, 45, 47)) < 1)),
-    "stash": ("reduce_finish_map", partial(norm, (11, 400, 12, 14), 1)),
-    "cluster": ("reduce_finish_map", partial(norm, (43, 100, 28, 30), 1)),
-    "float64": ("reduce", partial(norm, (1031, 100), -1, "float64")),
-    "dense": ("dense", partial(conv, (9, 27, 29, 72), (3, 3, 72, 136), stride=2)),
-    "wide weights": ("dense_weights", partial(conv, (64, 7, 5, 72), (3, 3, 72, 128))),
-    "groups": ("dense", partial(conv, (5, 19, 21, 96), (3, 3, 4, 96), groups=24)),
-    "stem": ("dense", partial(conv, (5, 75, 69, 3), (7, 7, 3, 24), stride=2)),
-    "depthwise": ("depthwise_correlate", partial(conv, (9, 23, 37, 72), (5, 5, 1, 72), groups=72)),
+NORMS = {
+    "one launch": ("reduce_finish_map", norm, (41, 1030), {}),
+    "narrow strips": ("reduce", norm, (9, 19, 21, 17), {}),
+    "two launches": ("reduce", norm, (8, 27, 29, 1100), {}),
+    "three launches": ("reduce_finish", norm, (32, 27, 29, 24), {}),
+    "planes": ("reduce", norm, (13, 5, 45, 47), {"axis": 1, "mask": normal((13, 1, 45, 47)) < 1}),
+    "bundles": ("reduce_finish_map", norm, (3, 1000, 7, 14), {"axis": 1}),
+    "stash": ("reduce_finish_map", norm, (11, 400, 12, 14), {"axis": 1}),
+    "cluster": ("reduce_finish_map", norm, (43, 100, 28, 30), {"axis": 1}),
+    "float64": ("reduce", norm, (1031, 100), {"dtype": "float64"}),
+}
+CONVOLUTIONS = {
+    "dense": ("dense", conv, (1, 9, 11, 72), {"window": 3, "out": 136, "stride": 2}),
+    "wide weights": ("dense_weights", conv, (64, 2, 3, 8), {"window": 2, "out": 128}),
+    "groups": ("dense", conv, (1, 9, 11, 96), {"window": 3, "out": 96, "groups": 24}),
+    "stem": ("dense", conv, (1, 21, 19, 3), {"window": 7, "out": 24, "stride": 2}),
+    "depthwise": ("depthwise_correlate", conv, (3, 9, 11, 40), {"window": 5, "groups": 40}),
     "depthwise link": (
         "depthwise_pull_back",
-        partial(chain, (9, 29, 31, 144), (3, 3, 1, 144), groups=144, stride=2),
+        chain,
+        (3, 11, 13, 72),
+        {"window": 3, "groups": 72, "stride": 2},
     ),
-    "pointwise link": ("persistent", partial(chain, (33, 37, 39, 72), (1, 1, 72, 200))),
-    "halo link": ("persistent", partial(chain, (25, 40, 40, 64), (3, 3, 64, 56))),
-    "streamed link": ("persistent", partial(chain, (31, 13, 15, 264), (3, 3, 264, 256))),
-    "shortcut": ("persistent", partial(shortcut, (33, 37, 39, 72), 136)),
+    "pointwise link": ("persistent", chain, (3, 13, 15, 72), {"window": 1, "out": 200}),
+    "halo link": ("persistent", chain, (3, 16, 16, 64), {"window": 3, "out": 56}),
+    "streamed link": ("persistent", chain, (1, 9, 11, 200), {"window": 3, "out": 64}),
+    "shortcut": ("persistent", shortcut, (3, 13, 15, 72), {"out": 136}),
 }
+FAMILIES = NORMS | CONVOLUTIONS
 
 
-def compiled(name):
-    """The family's program, as a function of nothing."""
-    kernel, build = FAMILIES[name]
-    fn, inputs = build()
+def lowered(name, times=1):
+    """The family's program for a GPU and its input, with `times` the batch."""
+    kernel, build, shape, options = FAMILIES[name]
+    fn, inputs = build((times * shape[0], *shape[1:]), **options)
     with jax.enable_x64(name == "float64"):
         inputs = jax.device_put(inputs)
-        lowered = jax.jit(fn).lower(inputs)
-    assert f"jbn_{kernel}_mosaic_gpu" in lowered.as_text(), f"{name} lacks jbn_{kernel}"
-    return partial(lowered.compile(), inputs)
+        program = jax.jit(fn).trace(inputs).lower(lowering_platforms=("cuda",))
+    assert f"jbn_{kernel}_mosaic_gpu" in program.as_text(), f"{name} lacks jbn_{kernel}"
+    return program, inputs
 
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or FAMILIES:
-        jax.block_until_ready(compiled(name)())
+        # racecheck needs small convolutions, which fill their rings only on a small GPU.
+        target = hardware.Hardware(cores=2) if name in CONVOLUTIONS else hardware.local()
+        with mock.patch.object(hardware, "local", return_value=target):
+            program, inputs = lowered(name)
+        jax.block_until_ready(program.compile()(inputs))
         print("ran", name)

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import kernel_families
 import numpy as np
 import pytest
-from kernel_families import FAMILIES
+from kernel_families import FAMILIES, NORMS
 from support import fused_inputs, normal, train_inputs
 
 import jbn
@@ -28,7 +28,8 @@ def test_a_thousand_runs_give_the_same_bits(family):
     def all_equal(so_far, a, b):
         return so_far & jnp.stack(jax.tree.leaves(jax.tree.map(jnp.array_equal, a, b))).all()
 
-    run = kernel_families.compiled(family)
+    program, inputs = kernel_families.lowered(family, 1 if family in NORMS else 100)
+    run = partial(program.compile(), inputs)
     with jax.enable_x64(family == "float64"):
         first, same = run(), jnp.array(True)
         for _ in range(1000):
@@ -37,10 +38,10 @@ def test_a_thousand_runs_give_the_same_bits(family):
 
 
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
-@pytest.mark.parametrize("part", range(3))
+@pytest.mark.parametrize("part", range(4))
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
 def test_the_sanitizer_finds_nothing(tool, part):
-    families = list(FAMILIES)[part::3]
+    families = list(FAMILIES)[part::4]
     command = ["compute-sanitizer", "--tool", tool, "--kernel-name", "kns=jbn_"]
     command += ["--error-exitcode", "1", sys.executable, kernel_families.__file__, *families]
     if tool == "memcheck":  # XLA probes the driver with calls that it expects to fail.

@@ -22,6 +22,7 @@ from support import (
 )
 
 import jbn
+from jbn.formulas import view
 from jbn.testing import interpret_kernels
 
 if not HAS_KERNELS:
@@ -38,6 +39,8 @@ mosaic = operations("mosaic")
 
 def kind(plan):
     by = "plane" if plan.matrix.by_plane else "column"
+    if plan.reduce.bundles:
+        return "bundles"
     if plan.reduce.stashes:
         return "cluster" if plan.reduce.clustered else "stash"
     return f"{1 + bool(plan.finish) + bool(plan.map)} by {by}"
@@ -53,7 +56,10 @@ def planned(monkeypatch):
         kinds.append(kind(plan))
         return plan
 
-    def start(**changes):
+    def start(small=False, **changes):
+        if not small:  # Rows are then folded, and strips overlap, as in a large tensor.
+            for module in (schedule, view):
+                monkeypatch.setattr(module, "is_small", lambda *_: False)
         monkeypatch.setattr(schedule, "choose", partial(choose_for, changes))
         return kinds
 
@@ -74,6 +80,8 @@ def case(expected, shape, axis, dtype="float32", *, marks=slow, **options):
         case("1 by column", (5, 1), -1),
         case("1 by column", (3, 1030), -1, "float16", marks=spare),
         case("1 by column", (41, 37), -1, residual=True),
+        case("1 by column", (70, 3), -1, mask=(70, 1), small=True),
+        case("2 by column", (1040, 24), -1, "bfloat16", residual=True, small=True, cores=8),
         case("1 by plane", (9, 3, 7, 7), 1, "bfloat16"),
         case("1 by plane", (16, 2, 14, 14), 1, "float16", residual=True, marks=spare),
         case("2 by column", (701, 64), -1),
@@ -88,7 +96,11 @@ def case(expected, shape, axis, dtype="float32", *, marks=slow, **options):
         case("3 by column", (32, 144), -1, mask=(32, 1)),
         case("3 by column", (20, 5, 3, 3), 1, mask=(20, 5, 3, 3), marks=spare),
         case("3 by plane", (37, 1, 45, 45), 1, cached_bytes=0),
-        case("stash", (11, 4, 12, 12), 1, "bfloat16", marks=()),
+        case("bundles", (3, 16, 7, 14), 1, "bfloat16", mask=(3, 1, 7, 14), marks=()),
+        case("bundles", (16, 16, 40), 1, residual=True, mask=(16, 16, 40)),
+        case("bundles", (13, 20, 33), 1, "float16", marks=spare),
+        case("bundles", (3, 1024, 7, 28), 1, "float64", marks=gpu),
+        case("stash", (15, 4, 12, 12), 1, "bfloat16", marks=()),
         case("stash", (64, 4, 8, 10), 1, residual=True, mask=(64, 1, 8, 10)),
         case("cluster", (43, 5, 28, 28), 1, "bfloat16", marks=gpu),
         case("cluster", (72, 3, 20, 20), 1, residual=True, mask=(72, 3, 20, 20), marks=gpu),
@@ -96,7 +108,7 @@ def case(expected, shape, axis, dtype="float32", *, marks=slow, **options):
 )
 def test_schedule_matches_reference(planned, expected, shape, axis, dtype, options):
     options = {"cores": 1 if expected in ("stash", "cluster") else 4} | options
-    kinds = planned(**{k: options[k] for k in ("cores", "cached_bytes") if k in options})
+    kinds = planned(**{k: options[k] for k in ("cores", "cached_bytes", "small") if k in options})
     inputs = train_inputs(shape, dtype, axis=axis, residual="residual" in options)
     mask = normal(options["mask"], seed=8) > -0.5 if "mask" in options else None
     check(mosaic, train, inputs, axis=axis, activation="leaky_relu", mask=mask)

@@ -16,7 +16,7 @@ from jax.sharding import NamedSharding
 from jbn import checks, dispatch, sharding
 from jbn.activations import Activation, Identity, Relu
 from jbn.autodiff import with_custom_vjp
-from jbn.formulas.convolution import BiasActivation, Convolution, Epilogue
+from jbn.formulas.convolution import BiasActivation, Convolution, Epilogue, gradient_type
 from jbn.formulas.geometry import OPERANDS, PRODUCTS, Direction, Geometry, Shape
 from jbn.formulas.sweep import Values
 
@@ -86,8 +86,7 @@ def _convolve(options: Options, inputs: Values) -> Array:
         values, found = values | {_SIDES[direction]: dz}, {"residual": dz}
         for other, side in _SIDES.items():
             if other != direction:
-                # A float32 kernel's gradient need not pass through half precision.
-                out_types = {PRODUCTS[other]: wide if types[side] == wide else dtype}
+                out_types = {PRODUCTS[other]: gradient_type(types[side], dtype)}
                 found[side] = _step(options, other, values, out_types)[PRODUCTS[other]]
         if "bias" in types:
             axes = [axis for axis in range(dz.ndim) if axis != options.geometry.channel_axis]

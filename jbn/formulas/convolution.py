@@ -13,11 +13,11 @@ import jax
 from jax import Array, lax
 
 from jbn import checks
-from jbn.activations import Activation, Identity, Relu
+from jbn.activations import Activation
 from jbn.autodiff import transposed
 from jbn.formulas import stem
 from jbn.formulas.geometry import OPERANDS, PRODUCTS, Direction, Geometry, Shape
-from jbn.formulas.sweep import Sweep, Values
+from jbn.formulas.sweep import Reduction, Sweep, Values
 from jbn.formulas.view import View
 
 Epilogue = Callable[[Array, Values, Values], Values]
@@ -74,6 +74,10 @@ class Convolution:
         return self.geometry.input_shape if self.direction == "data" else self.geometry.output_shape
 
     @property
+    def reduction(self) -> Reduction | None:
+        return self.totals.reduction if self.totals else None
+
+    @property
     def with_weights(self) -> bool:
         """Whether it computes both gradients."""
         return self.direction == "data" and "dkernel" in self.out_types
@@ -120,15 +124,18 @@ class BiasActivation:
     def in_own_type(self, product: Array, tensors: Values, channel: Values) -> Values:
         """The same in the form that XLA folds into the cuDNN call, which adds in float32."""
         z = self._sum(product, tensors, channel)
-        if self.activation == Identity():
-            return {"y": z, "z": z}
-        return {"y": Relu().value(z) if self.activation == Relu() else self.activation(z), "z": z}
+        return {"y": self.activation(z), "z": z}
 
     @staticmethod
     def _sum(product: Array, tensors: Values, channel: Values) -> Array:
         for term in (channel.get("bias"), tensors.get("residual")):
             product = product if term is None else product + term.astype(product.dtype)
         return product
+
+
+def gradient_type(primal: Any, dtype: Any) -> Any:
+    """A float32 kernel's gradient need not pass through the half precision `dtype`."""
+    return primal if primal == checks.working_type(dtype) else dtype
 
 
 def product_by_lax(direction: Direction, geometry: Geometry, operands: Values) -> Array:

@@ -11,6 +11,11 @@ _WIDE_ROW = 64  # Elements that fill a 128-byte line in half precision.
 _LONG_ROW = 1024  # Elements beside which one partly used line costs little.
 
 
+def is_small(size: int, row_length: int) -> bool:
+    """Whether launches cost more than reading a tensor in the narrow strips that fit its rows."""
+    return size <= max(2**18, 2**13 * math.gcd(row_length, _WIDE_ROW) ** 2)
+
+
 @dataclasses.dataclass(frozen=True)
 class View:
     """A tensor's shape and its feature axes, non-negative and ascending."""
@@ -50,7 +55,9 @@ class View:
     @property
     def fold(self) -> int:
         """How many outer indices make one row, so that rows of few channels span whole lines."""
-        if self.inner > 1 or self.channels in (16, 32) or self.channels >= _LONG_ROW:
+        if self.inner > 1 or self.channels in (4, 8, 16, 32) or self.channels >= _LONG_ROW:
+            return 1
+        if is_small(self.outer * self.channels, self.channels):  # Folding takes more launches.
             return 1
         return math.gcd(self.outer, _WIDE_ROW // math.gcd(self.channels, _WIDE_ROW))
 

@@ -19,6 +19,7 @@ from jbn.formulas.sweep import Values
 from jbn.formulas.view import View
 from jbn.fusion import training
 from jbn.fusion.inference import Inference, infer
+from jbn.fusion.link import counts_in_kernel
 from jbn.normalization import arguments as norms
 from jbn.normalization import rules as norm_rules
 from jbn.normalization.arguments import Groups, Options
@@ -114,7 +115,8 @@ def conv_batch_norm_train(
     if x.axis % x.ndim != geometry.channel_axis:
         x = Pending.of(x.value())
 
-    if mask is None and not sharding.splits_examples(x.tensors["x"]):
+    fuses = defer or x.terms or counts_in_kernel(geometry, x.tensors["x"], implementation)
+    if fuses and mask is None and not sharding.splits_examples(x.tensors["x"]):
         y, batch, x_value = training.train(
             options, geometry, bool(return_input), x, kernel, parameters, residual
         )

@@ -13,11 +13,11 @@ from typing import Any
 import jax
 from jax import Array, lax
 
-from jbn import checks, dispatch
+from jbn import dispatch
 from jbn.activations import Activation
 from jbn.autodiff import batched_together, with_custom_vjp
 from jbn.formulas import batch_norm, fusion
-from jbn.formulas.convolution import PREPARED, Convolution, Prologue
+from jbn.formulas.convolution import PREPARED, Convolution, Prologue, gradient_type
 from jbn.formulas.geometry import Geometry, Shape
 from jbn.formulas.sweep import Sweep, Values
 from jbn.formulas.view import View
@@ -82,7 +82,7 @@ class Link:
     def _input(self, tensors: Values, terms: Values) -> Array:
         if not terms:
             return tensors["x"]
-        prologue = fusion.finishing(self.activation, sorted(tensors, reverse=True), terms)
+        prologue = fusion.finishing(self.activation, only(tensors, "x", "residual"), terms)
         return _stored(self._prepared("normalization", prologue, tensors, terms))
 
     def _fuses(self, convolution: Convolution, tensors: Mapping[str, Any]) -> bool:
@@ -90,8 +90,7 @@ class Link:
 
     def _forward(self, tensors: Values, terms: Values, kernel: Array, keeps_input: bool) -> Values:
         """`y`, the fields of its `Moments` and, at least if `keeps_input`, the input."""
-        plain = Convolution("forward", self.geometry, None, {"y": kernel.dtype})
-        counting = dataclasses.replace(plain, totals=batch_norm.moments())
+        counting = _counting(self.geometry, kernel.dtype)
         if terms:
             whole = dataclasses.replace(
                 counting,
@@ -105,6 +104,7 @@ class Link:
         if self._fuses(counting, operands):
             found = self._convolve("convolution + statistics", counting, operands, {})
         else:
+            plain = dataclasses.replace(counting, totals=None)
             found = self._convolve("convolution", plain, operands, {})
             y = found["y"]
             found |= self._sweep("statistics", batch_norm.moments(), y.shape, {"x": y}, {})
@@ -179,7 +179,7 @@ class Link:
     ) -> tuple[Array, Moments, Array | None]:
         """The unnormalized output, its moments on this device, and perhaps the finished input."""
         dtype = tensors["x"].dtype
-        weights_type = kernel.dtype if kernel.dtype == checks.working_type(dtype) else dtype
+        weights_type = gradient_type(kernel.dtype, dtype)
         names, term_names = tuple(tensors), tuple(terms)
         rounded = jax.ShapeDtypeStruct(kernel.shape, dtype)
         fused = self._fused_backward(tensors, terms, rounded, weights_type)  # type: ignore[arg-type]
@@ -210,6 +210,19 @@ class Link:
 
         out, aux = with_custom_vjp(forward, backward, tensors | terms | {"kernel": kernel})
         return out["y"], Moments(out["mean"], out["var"], **aux), out.get(PREPARED)
+
+
+def _counting(geometry: Geometry, dtype: Any) -> Convolution:
+    return Convolution("forward", geometry, None, {"y": dtype}, totals=batch_norm.moments())
+
+
+def counts_in_kernel(geometry: Geometry, x: Array, implementation: dispatch.Implementation) -> bool:
+    """Whether one kernel would convolve the array `x` and take the moments."""
+    operands: dict[str, Any] = {
+        "x": x,
+        "kernel": jax.ShapeDtypeStruct(geometry.kernel_shape, x.dtype),
+    }
+    return dispatch.has_kernel_for(_counting(geometry, x.dtype), operands, implementation)
 
 
 def _stored(tensor: Array) -> Array:

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.experimental import pallas as pl
 
 from jbn.formulas.geometry import ceil_div
 from jbn.kernels.tiles import LANES, Span, Start, Tile, power_of_two_below
@@ -60,6 +61,7 @@ class Grid:
         loads_ahead: Whether a worker loads the next step before it works on this one.
         streams: Whether the map asks the cache not to keep what it touches.
         stashes: Whether the tensors stay in shared memory between the reduction and the map.
+        bundles: Whether a strip is as many planes as a tile has rows, and a tile lies in one row.
     """
 
     matrix: Matrix
@@ -71,17 +73,16 @@ class Grid:
     loads_ahead: bool = False
     streams: bool = False
     stashes: bool = False
+    bundles: bool = False
 
     @classmethod
-    def of(cls, matrix: Matrix, *, columns: int, vector: int, loads: int) -> "Grid":
-        """One warpgroup a strip, with tiles near `columns` wide and near `loads` tiles a step."""
-        tile = Tile.within(matrix.rows, matrix.columns, wanted_columns=columns, vector=vector)
+    def of(cls, matrix: Matrix, tile: Tile, loads: int, *, bundles: bool = False) -> "Grid":
+        """One warpgroup a strip, with near `loads` tiles a step."""
         loads = max(loads // matrix.layers, 1)
         across = Span.of(matrix.columns, tile.columns, loads if matrix.by_plane else 1)
-        down = Span.of(
-            matrix.rows, tile.rows, max(loads // across.unroll, 1) if matrix.by_plane else loads
-        )
-        return cls(matrix, tile, down, across)
+        loads = max(loads // across.unroll, 1) if matrix.by_plane else loads
+        down = Span.of(matrix.rows, 1 if bundles else tile.rows, loads)
+        return cls(matrix, tile, down, across, bundles=bundles)
 
     def over_partials(self, parts: int) -> "Grid":
         """The grid on which each of these blocks reads all `parts` partial totals of its strips."""
@@ -108,8 +109,16 @@ class Grid:
         return self.stashes and self.parts > 1
 
     @property
+    def planes_per_strip(self) -> int:
+        return self.tile.rows if self.bundles else 1
+
+    @property
     def teams(self) -> int:
-        return self.matrix.planes if self.matrix.by_plane else self.columns.steps
+        return (
+            self.matrix.planes // self.planes_per_strip
+            if self.matrix.by_plane
+            else self.columns.steps
+        )
 
     @property
     def strips_per_team(self) -> int:
@@ -134,12 +143,17 @@ class Grid:
         return self.rows.unroll * (self.columns.unroll if self.matrix.by_plane else 1)
 
     def strips(self, team: Array) -> list[Array]:
-        """A team's strips, each as its plane or its first column."""
-        return (
-            [team]
-            if self.matrix.by_plane
-            else [start.base + start.offset for start in self.columns.tiles(team)]
-        )
+        """A team's strips, each as its first plane or its first column."""
+        if self.matrix.by_plane:
+            return [team * self.planes_per_strip]
+        return [start.base + start.offset for start in self.columns.tiles(team)]
+
+    def channel_values(self, vector: Any, strip: Array) -> Array:
+        """Loads a strip's part of a per-channel vector."""
+        if self.bundles:
+            return self.tile.load(vector.at[pl.ds(strip, self.tile.rows)], along=1)
+        own = strip if self.matrix.by_plane else pl.ds(strip, self.tile.columns)
+        return self.tile.load(vector.at[own])
 
     def places(self, strip: Array, step: Array) -> list[Place]:
         if self.matrix.by_plane:

@@ -1,6 +1,7 @@
 """The kernel that runs a sweep or part of one: reduce, finish and map, or any run of those."""
 
 import dataclasses
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -10,7 +11,7 @@ from jbn.formulas.sweep import State, Sweep, Values
 from jbn.kernels import substitutes
 from jbn.kernels.calling import CLUSTER_AXIS, Refs, call_kernel
 from jbn.kernels.grid import Grid
-from jbn.kernels.merging import ColumnMerger, PlaneMerger
+from jbn.kernels.merging import BundleMerger, ColumnMerger, PlaneMerger
 from jbn.kernels.worker import Worker, stash_types
 
 
@@ -32,7 +33,9 @@ class Launch:
     reducing: Grid | None = None
 
     @property
-    def _merger(self) -> type[PlaneMerger] | type[ColumnMerger]:
+    def _merger(self) -> Any:
+        if self.grid.bundles:
+            return BundleMerger
         return PlaneMerger if self.grid.matrix.by_plane else ColumnMerger
 
     def _scratch_types(self, ins: Refs, outs: Refs) -> Refs:
@@ -52,8 +55,7 @@ class Launch:
             for names, stack in ins["channel"].items()
             for number, name in enumerate(names)
         }
-        own = strip if grid.matrix.by_plane else pl.ds(strip, grid.tile.columns)
-        channel = {name: grid.tile.load(vector.at[own]) for name, vector in vectors.items()}
+        channel = {name: grid.channel_values(vector, strip) for name, vector in vectors.items()}
         mapper = Worker(
             grid, ins["mapped"], sweep.kept, scratch.get("stash"), strip, part, warpgroup
         )

@@ -7,7 +7,7 @@ Mosaic's reductions across warps are slower, and share one scratch buffer among 
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import jax.numpy as jnp
 from jax import Array
@@ -22,14 +22,18 @@ from jbn.kernels.grid import Grid
 from jbn.kernels.tiles import LANES, WARPS, Tile, power_of_two_below, power_of_two_in, store
 
 
-@plgpu.inline_mgpu()
-def _warpgroup_barrier(_: Any) -> None:
-    mgpu.warpgroup_barrier()
+def _synchronize_cluster(order: Literal["release", "relaxed"]) -> None:
+    """Pallas's cluster barrier does not order one block's writes before another's reads."""
+
+    @plgpu.inline_mgpu()
+    def barrier(_: Any) -> None:
+        both = f"barrier.cluster.arrive.{order}.aligned; barrier.cluster.wait.aligned;"
+        mgpu.utils.inline_ptx(both, has_side_effects=True)
+
+    barrier()
 
 
-def _synchronize(barrier: Any, *, clustered: bool = False) -> None:
-    if clustered:  # A few threads arrive on a cluster's barrier, for all the others.
-        _warpgroup_barrier()
+def _synchronize(barrier: Any) -> None:
     plgpu.barrier_arrive(barrier)
     plgpu.barrier_wait(barrier)
 
@@ -53,6 +57,10 @@ class _Merger:
     @property
     def _own_rows(self) -> Any:
         return pl.ds(self.warpgroup * self.grid.tile.rows, self.grid.tile.rows)
+
+    def load(self, vector: Any) -> Array:
+        """This warpgroup's channels of a per-channel input."""
+        return self.grid.channel_values(vector, self.strip)
 
     def leave(self) -> None:
         """Comes last in the kernel."""
@@ -91,7 +99,6 @@ class ColumnMerger(_Merger):
         return pl.ds(start + number * self._tile.columns, self._tile.columns)
 
     def load(self, vector: Any) -> Array:
-        """This warpgroup's channels of a per-channel input."""
         return self._tile.load(vector.at[self._slice(self.strip)])
 
     def store(self, vector: Any, value: Array) -> None:
@@ -127,15 +134,8 @@ class PlaneMerger(_Merger):
     @staticmethod
     def scratch_types(grid: Grid, fields: int, shared: int) -> Refs:
         totals = plgpu.SMEM((fields, 1, grid.warpgroups * grid.tile.rows), grid.matrix.wide)
-        if not grid.clustered:
-            return {"totals": totals, "reduced": plgpu.Barrier(num_arrivals=grid.warpgroups)}
-        barrier = plgpu.ClusterBarrier(
-            collective_axes=(CLUSTER_AXIS,), num_arrivals=grid.warpgroups
-        )
-        return {"totals": totals, "reduced": barrier, "done": barrier}
-
-    def load(self, vector: Any) -> Array:
-        return self.grid.tile.load(vector.at[self.strip])
+        barrier = None if grid.clustered else plgpu.Barrier(num_arrivals=grid.warpgroups)
+        return {"totals": totals, "reduced": barrier}
 
     def store(self, vector: Any, value: Array) -> None:
         pl.when(self.warpgroup == 0)(lambda: store(vector.at[self.strip], value))
@@ -154,7 +154,9 @@ class PlaneMerger(_Merger):
         if grid.clustered:
             peers = map(jnp.int32, range(grid.parts))
             blocks = [plgpu.cluster_ref(blocks[0], {CLUSTER_AXIS: peer}) for peer in peers]
-        _synchronize(self.scratch["reduced"], clustered=grid.clustered)
+            _synchronize_cluster("release")
+        else:
+            _synchronize(self.scratch["reduced"])
         row = Tile.row(grid.warpgroups * grid.tile.rows)
         states = [[row.load(ref.at[f]) for f in range(self.reduction.fields)] for ref in blocks]
         values = then(self._merge(states, row.across(0, 1)))
@@ -164,4 +166,23 @@ class PlaneMerger(_Merger):
         # A block's shared memory goes with it. Only once the others have used what they read
         # there are their loads sure to be over: an earlier arrival can overtake them.
         if self.grid.clustered:
-            _synchronize(self.scratch["done"], clustered=True)
+            _synchronize_cluster("relaxed")
+
+
+class BundleMerger(_Merger):
+    """Each of a tile's rows is a plane, whose lanes merge it by shuffles alone."""
+
+    @staticmethod
+    def scratch_types(grid: Grid, fields: int, shared: int) -> Refs:
+        return {}
+
+    def store(self, vector: Any, value: Array) -> None:
+        store(vector.at[pl.ds(self.strip, self.grid.tile.rows)], value)
+
+    def publish(self, state: State) -> None:
+        self.scratch["totals"] = self._merge([state], self.grid.tile.across(1))
+
+    def finish(self, then: Callable[[State], Values], tile: Tile) -> Values:
+        """Calls `then` on the merged totals, and returns its shared results."""
+        values = then(self.scratch["totals"])
+        return {name: values[name] for name in self.shared}

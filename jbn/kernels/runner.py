@@ -32,10 +32,10 @@ def _mask_bytes(mask: Array, view: View, plan: schedule.Schedule) -> Array:
         return jnp.broadcast_to(mask, view.shape).reshape(matrix.shape)
     one_channel = [1 if axis in view.axes else size for axis, size in enumerate(view.shape)]
     mask = jnp.broadcast_to(mask, one_channel).reshape(matrix.rows, matrix.layers, 1, -1)
-    if matrix.by_plane:
-        return mask
-    columns = max(grid.tile.columns for grid in (plan.reduce, plan.map) if grid)
-    return jnp.broadcast_to(mask, (*mask.shape[:3], columns))
+    grids = [grid for grid in (plan.reduce, plan.map) if grid]
+    planes = max(grid.planes_per_strip for grid in grids)
+    columns = matrix.columns if matrix.by_plane else max(grid.tile.columns for grid in grids)
+    return jnp.broadcast_to(mask, (*mask.shape[:2], planes, columns))
 
 
 def _by_column(channel: Values, view: View, matrix: Matrix) -> dict[tuple[str, ...], Array]:

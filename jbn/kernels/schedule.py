@@ -1,17 +1,18 @@
 """Chooses a sweep's launches and tiles, by rules on its sizes."""
 
 import dataclasses
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from jbn.formulas.geometry import ceil_div
 from jbn.formulas.sweep import Sweep, Values, working_type
-from jbn.formulas.view import BITS, View
+from jbn.formulas.view import BITS, View, is_small
 from jbn.kernels.grid import Grid, Matrix
 from jbn.kernels.hardware import Hardware
-from jbn.kernels.tiles import LANES, WARPS, WORD_BYTES, power_of_two_below, power_of_two_in
+from jbn.kernels.tiles import LANES, WARPS, WORD_BYTES, Tile, power_of_two_below, power_of_two_in
 
 _VECTOR_BYTES = 16  # Once widened. More loads no faster, and doubles the per-channel registers.
 _COLUMNS = 64  # A whole cache line in half precision.
@@ -19,6 +20,9 @@ _WARPGROUPS = 4  # Fills a core, at 128 registers a thread.
 _STEP_BYTES = 128  # The most that a thread loads in a step. A loop keeps two steps in flight.
 _LONE_STEP = 16  # A thread's elements of each tensor, in a block that takes one step and goes.
 _MOST_TURNS = 512  # Bounds the rounding error of a thread's running sums.
+_SPARSE_BYTES = 1 << 20  # A tensor for which such blocks would be too few.
+_MOST_LONE_ROWS = 1024  # However narrow, each row of a strip is a request to the cache.
+_MOST_BUNDLED_VALUES = 2048
 _STASH_LOADS = 8
 _STASH_BYTES = 52 << 10  # Four such blocks share a core.
 _MOST_STASH_BYTES = 220 << 10
@@ -49,16 +53,38 @@ def _matrix(sweep: Sweep, view: View, tensors: Values) -> Matrix:
 
 
 def _vector(matrix: Matrix) -> int:
-    return _VECTOR_BYTES // np.dtype(matrix.wide).itemsize
+    return min(_VECTOR_BYTES // np.dtype(matrix.wide).itemsize, power_of_two_in(matrix.columns))
 
 
-def _strip_columns(matrix: Matrix, itemsize: int, cached: bool) -> int:
-    if matrix.by_plane:
-        return _COLUMNS
+def _column_tile(matrix: Matrix, itemsize: int, cached: bool, vector: int) -> Tile:
     # Memory favours wide strips, but they leave more partial totals for each block to merge.
     wide = itemsize == 2 and (matrix.columns >= 1024 or not cached)
     exact = power_of_two_in(matrix.columns)
-    return min(_COLUMNS * (2 if wide else 1), exact) if exact >= LANES else _COLUMNS
+    # Strips that overlap double a team's work, which costs a small tensor more than narrow ones.
+    if exact < LANES and is_small(math.prod(matrix.shape), matrix.columns):
+        return Tile.within(matrix.rows, exact, wanted_columns=exact, vector=vector)
+    wanted = min(_COLUMNS * (2 if wide else 1), exact) if exact >= LANES else _COLUMNS
+    return Tile.within(matrix.rows, matrix.columns, wanted_columns=wanted, vector=vector)
+
+
+def _plane_tile(matrix: Matrix, vector: int) -> Tile:
+    """One long row, if that overhangs little."""
+    row = Tile((1, LANES), (1, WARPS), vector)
+    if matrix.columns >= row.columns and -matrix.columns % row.columns <= matrix.columns // 10:
+        return row
+    return Tile.within(matrix.rows, matrix.columns, wanted_columns=_COLUMNS, vector=vector)
+
+
+def _bundle_tile(matrix: Matrix, vector: int) -> Tile:
+    across = min(LANES, power_of_two_below(matrix.columns // vector))
+    down = min(LANES // across, power_of_two_in(matrix.planes) // WARPS)
+    return Tile((down, across), (WARPS, 1), vector)
+
+
+def _is_bundled(matrix: Matrix, hardware: Hardware) -> bool:
+    """Whether the planes are many, and so small that a block for each would mostly merge."""
+    is_many = matrix.planes >= WARPS * hardware.cores and matrix.planes % WARPS == 0
+    return is_many and math.prod(matrix.shape) <= matrix.planes * _MOST_BUNDLED_VALUES
 
 
 def _register_bytes(grid: Grid, itemsizes: Sequence[int]) -> int:
@@ -67,12 +93,18 @@ def _register_bytes(grid: Grid, itemsizes: Sequence[int]) -> int:
     return each * grid.places_per_step * grid.matrix.layers
 
 
-def _tiled(matrix: Matrix, itemsizes: Sequence[int], columns: int, step_bytes: int) -> Grid:
+def _tiled(
+    matrix: Matrix, itemsizes: Sequence[int], hardware: Hardware, cached: bool, step_bytes: int
+) -> Grid:
     """A grid whose steps load about `step_bytes` a thread."""
-    vector = min(_vector(matrix), power_of_two_in(matrix.columns))
+    vector, bundles = _vector(matrix), _is_bundled(matrix, hardware)
     while True:
+        if matrix.by_plane:
+            tile = (_bundle_tile if bundles else _plane_tile)(matrix, vector)
+        else:
+            tile = _column_tile(matrix, max(itemsizes), cached, vector)
         each = sum(max(vector * size, WORD_BYTES) for size in itemsizes)
-        grid = Grid.of(matrix, columns=columns, vector=vector, loads=max(step_bytes // each, 1))
+        grid = Grid.of(matrix, tile, max(step_bytes // each, 1), bundles=bundles)
         held = _register_bytes(grid, itemsizes)
         if held <= _STEP_BYTES or vector == 1 or vector * max(itemsizes) <= WORD_BYTES:
             return dataclasses.replace(grid, loads_ahead=held <= _STEP_BYTES)
@@ -90,20 +122,22 @@ def _finishing(view: View, reduce: Grid) -> Grid:
 
 def merging(matrix: Matrix) -> Grid:
     """The grid that merges a matrix of partial totals in one launch."""
-    return Grid.of(matrix, columns=8, vector=_vector(matrix), loads=2).shared(_WARPGROUPS, parts=1)
+    tile = Tile.within(matrix.rows, matrix.columns, wanted_columns=8, vector=_vector(matrix))
+    return Grid.of(matrix, tile, 2).shared(_WARPGROUPS, parts=1)
 
 
 def _stashing(matrix: Matrix, tensors: Values, hardware: Hardware) -> Grid | None:
     """A grid whose clusters each hold one plane in shared memory, and so read it only once."""
     dtypes = [tensor.dtype for tensor in tensors.values()]
-    tiled = Grid.of(matrix, columns=_COLUMNS, vector=_vector(matrix), loads=_STASH_LOADS)
+    tile = Tile.within(matrix.rows, matrix.columns, wanted_columns=_COLUMNS, vector=_vector(matrix))
+    tiled = Grid.of(matrix, tile, _STASH_LOADS)
     # The copy engine needs rows that start on 16 bytes, and tiles that start on 128.
-    if any(matrix.columns * d.itemsize % 16 for d in dtypes) or tiled.tile.warps != (WARPS, 1):
+    if any(matrix.columns * d.itemsize % 16 for d in dtypes) or tile.warps != (WARPS, 1):
         return None
     if np.float64 in dtypes:  # Mosaic does not copy it.
         return None
     element_bytes = sum(1 if d == np.uint8 else d.itemsize * matrix.layers for d in dtypes)
-    step_bytes = element_bytes * tiled.places_per_step * math.prod(tiled.tile.shape)
+    step_bytes = element_bytes * tiled.places_per_step * math.prod(tile.shape)
     parts, most_parts = 1, power_of_two_below(min(hardware.largest_cluster, tiled.steps))
     while parts < most_parts and tiled.steps * step_bytes > parts * _STASH_BYTES:
         parts *= 2
@@ -116,12 +150,32 @@ def _stashing(matrix: Matrix, tensors: Values, hardware: Hardware) -> Grid | Non
     return dataclasses.replace(grid, stashes=True)
 
 
+def _suits_one_launch(grid: Grid, cores: int) -> bool:
+    is_short = grid.matrix.by_plane or grid.matrix.rows * grid.matrix.layers <= _MOST_LONE_ROWS
+    return is_short and grid.shared(_WARPGROUPS, parts=1).turns <= 2 and grid.teams <= cores
+
+
+def _shortened(tiled: Callable[[int], Grid], step_bytes: int, view: View, cores: int) -> Grid:
+    """`tiled(step_bytes)`, or with shorter steps where these would leave most workers idle."""
+    grid = tiled(step_bytes)
+    is_whole = grid.matrix.channels == view.channels
+    if is_whole and _suits_one_launch(grid, cores):
+        workers = _WARPGROUPS * grid.teams
+    elif is_whole and grid.tile.columns >= LANES:  # Each block of the map merges every part.
+        return grid
+    else:
+        workers = _WARPGROUPS * cores // 2
+    while grid.teams * grid.steps < workers and step_bytes > WORD_BYTES:
+        step_bytes //= 2
+        grid = tiled(step_bytes)
+    return grid
+
+
 def _filling(grid: Grid, cores: int) -> Grid:
     """Shares `grid` among about as many workers as the cores hold at once."""
     enough_parts = ceil_div(grid.steps, _MOST_TURNS)
-    alone = grid.shared(_WARPGROUPS, parts=1)
-    if alone.turns <= 2 and grid.teams <= cores:  # Not worth a second launch.
-        return alone
+    if _suits_one_launch(grid, cores):
+        return grid.shared(_WARPGROUPS, parts=1)
     places = cores * _WARPGROUPS
     for warpgroups in (4, 2, 1) if grid.teams <= cores else (2, 1):
         parts = max(places // (warpgroups * grid.teams), ceil_div(enough_parts, warpgroups))
@@ -139,18 +193,20 @@ def choose(sweep: Sweep, view: View, tensors: Values, hardware: Hardware) -> Sch
     itemsizes = [t.dtype.itemsize for t in tensors.values() if t.dtype != np.uint8]
     tensor_bytes = math.prod(view.shape) * max(itemsizes)
     cached = tensor_bytes <= hardware.cached_bytes
-    columns = _strip_columns(matrix, max(itemsizes), cached)
+    tiled = functools.partial(_tiled, matrix, itemsizes, hardware, cached)
     # Many short blocks balance the cores better than a few long ones.
-    lone = _tiled(matrix, itemsizes, columns, _LONE_STEP * sum(itemsizes))
+    lone = tiled(_LONE_STEP * sum(itemsizes) // (4 if tensor_bytes <= _SPARSE_BYTES else 1))
     mapping = lone.shared(1, parts=lone.steps) if sweep.apply else None
     if not sweep.reduction:
         return Schedule(matrix, map=mapping)
+    if lone.bundles:
+        return Schedule(matrix, tiled(_STEP_BYTES // 2))
     if sweep.apply and matrix.by_plane and (stashing := _stashing(matrix, tensors, hardware)):
         return Schedule(matrix, stashing)
 
     # Short steps let a small tensor overlap its loads with its arithmetic at all.
     step_bytes = _STEP_BYTES // (2 if 4 * tensor_bytes <= hardware.cached_bytes else 1)
-    grid = _tiled(matrix, itemsizes, columns, step_bytes)
+    grid = _shortened(tiled, step_bytes, view, hardware.cores)
     # Loads of under a word need more threads to keep memory busy, and leave registers for them.
     narrow = matrix.by_plane and grid.tile.vector * max(itemsizes) < WORD_BYTES
     grid = _filling(grid, hardware.cores * (2 if narrow else 1))

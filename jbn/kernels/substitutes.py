@@ -86,7 +86,7 @@ def _exact_erfc(x: Array) -> Array:
     return jnp.where(x > 2, tail, 1 - lax.erf(x))
 
 
-EXACT_SUBSTITUTES = SUBSTITUTES | {
+EXACT_SUBSTITUTES: dict[str, Callable[..., Array]] = SUBSTITUTES | {
     "erfc": _exact_erfc,
     "expm1": functools.partial(_expm1, near=2**-7),
     "log1p": functools.partial(_log1p, near=2**-7),

@@ -102,11 +102,11 @@ class Tile:
             layout.tiling, layout.warp_dims, layout.lane_dims, layout.vector_dim
         )
 
-    def load(self, ref: Any) -> Array:
-        """Loads a tile, a value for each of its columns, or a scalar."""
+    def load(self, ref: Any, along: int = 0) -> Array:
+        """Loads a tile, a scalar, or a vector that is to be spread `along` one axis."""
         if not ref.shape:
             return ref[...]
-        layout = self.layout if len(ref.shape) == 2 else self.layout.reduce(0)
+        layout = self.layout if len(ref.shape) == 2 else self.layout.reduce(along)
         return plgpu.load(ref, layout=layout, optimized=False)
 
     def spread(self, values: Array, along: int = 0) -> Array:

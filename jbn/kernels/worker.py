@@ -68,9 +68,12 @@ class Worker:
     def _at(self, ref: Any, place: Place, layer: int) -> Any:
         matrix, sizes = self.grid.matrix, zip(place, self.grid.tile.shape, strict=True)
         rows, columns = (pl.ds(start.base, start.offset + size) for start, size in sizes)
-        plane = self.strip if ref.shape[2] > 1 else 0
+        plane = self.strip if ref.shape[2] > self.grid.planes_per_strip else 0
         if ref.shape[3] < matrix.columns:  # A mask that all strips share.
             columns = pl.ds(0, self.grid.tile.columns)
+        if self.grid.bundles:
+            row, planes = place[0].base + place[0].offset, pl.ds(plane, self.grid.tile.rows)
+            return ref.at[row, layer, planes, columns].at[:, place[1].offset :]
         return ref.at[rows, layer, plane, columns].at[place[0].offset :, place[1].offset :]
 
     def _sources(self, turn: Array | int) -> dict[tuple[str, int, int], Any]:
@@ -148,12 +151,15 @@ class Worker:
         return [{name: widened(name, layer) for name in self.tensors} for layer in layers]
 
     def _spread(self, channel: Values) -> Values:
-        return {k: self.grid.tile.spread(v) if v.ndim else v for k, v in channel.items()}
+        along = 1 if self.grid.bundles else 0
+        return {k: self.grid.tile.spread(v, along) if v.ndim else v for k, v in channel.items()}
 
     def _counted(self, place: Place) -> Array | None:
         """The elements that no other tile covers."""
-        tile = self.grid.tile
-        fresh = [tile.indices(a) >= s.covered for a, s in enumerate(place) if s.covered is not None]
+        tile, covered = self.grid.tile, [start.covered for start in place]
+        if covered[0] is not None:  # A bundle's tile is covered whole, or not at all.
+            covered[0] *= self.grid.planes_per_strip
+        fresh = [tile.indices(a) >= count for a, count in enumerate(covered) if count is not None]
         return functools.reduce(operator.and_, fresh) if fresh else None
 
     def reduce(self, reduction: Reduction, channel: Values) -> State:

@@ -81,8 +81,7 @@ def epilogue(convolution: Convolution, product: Array, tensors: Values, channel:
 
 def partial_totals(convolution: Convolution, parts: int, channels: int) -> list[Any]:
     """The types in which `parts` workers each store their state of `convolution.totals`."""
-    reduction = convolution.totals and convolution.totals.reduction
-    fields = reduction.fields if reduction else 0
+    fields = convolution.reduction.fields if convolution.reduction else 0
     return [jax.ShapeDtypeStruct((parts, channels), jnp.float32)] * fields
 
 
@@ -92,13 +91,13 @@ def add_totals(
     tiles: Sequence[tuple[Values, Array | None]],
     channel: Values,
 ) -> State:
-    reduction = convolution.totals and convolution.totals.reduction
+    reduction = convolution.reduction
     return list(substitutes.call(reduction.add, state, tiles, channel)) if reduction else state
 
 
 def store_totals(convolution: Convolution, state: State, tile: Tile, refs: Sequence[Any]) -> None:
     """Merges `state` down the rows of its tile."""
-    if reduction := convolution.totals and convolution.totals.reduction:
+    if reduction := convolution.reduction:
         merged = substitutes.call(
             functools.partial(reduction.merge, across=tile.across(0)), [state]
         )

@@ -2,12 +2,13 @@
 
 import dataclasses
 import math
+import operator
 
 import numpy as np
 
 from jbn.formulas import stem
 from jbn.formulas.convolution import PREPARED, SHORTCUT, BiasActivation, Convolution
-from jbn.formulas.geometry import OPERANDS, Direction, Geometry, reach
+from jbn.formulas.geometry import OPERANDS, Direction, Geometry, ceil_div, reach
 from jbn.formulas.sweep import Values
 from jbn.kernels.convolution.persistent import plan
 from jbn.kernels.hardware import CHUNK, LONGEST_AXIS
@@ -15,6 +16,9 @@ from jbn.kernels.hardware import CHUNK, LONGEST_AXIS
 STEM_OUTPUTS = 4
 _BLOCK_VALUES = 256  # Images times channels in a depthwise block.
 _FULL_GPU = 2**21  # Outputs that give each core a dense block.
+_FEWEST_STEM_PIXELS = 4096
+_LEAST_FILL = 0.8
+_MOST_LONE_DEPTH = 16  # Chunks that a warpgroup sums in about the time of the launches it saves.
 _MOST_DEPTHWISE_TAPS = 49
 _MOST_DEPTHWISE_REACH = 25
 _MOST_EFFICIENT_REACH = 9
@@ -148,17 +152,34 @@ def obstacle(convolution: Convolution, tensors: Values) -> str | None:
     return _dense_obstacle(convolution, tensors)
 
 
+def _needs_a_padded_copy(geometry: Geometry) -> bool:
+    return any(map(operator.mod, geometry.input_space, geometry.stride))
+
+
 def _dense_wins(direction: Direction, geometry: Geometry) -> bool:
     if geometry.in_channels % CHUNK or geometry.out_channels % CHUNK:
         return False
-    if any(
-        size % stride for size, stride in zip(geometry.input_space, geometry.stride, strict=True)
-    ):
-        return False  # The kernels would need a padded copy.
+    if _needs_a_padded_copy(geometry):
+        return False
     if direction == "data":
         return geometry.stride == (2, 2) and math.prod(geometry.input_shape) >= _FULL_GPU
-    efficient = has_wide_weight_tiles(geometry) or geometry.out_channels == CHUNK
+    is_long = geometry.out_channels == CHUNK and 2 * math.prod(geometry.output_shape) >= _FULL_GPU
+    efficient = has_wide_weight_tiles(geometry) or is_long
     return direction == "weights" and geometry.window != (1, 1) and efficient
+
+
+def _persistent_drawback(convolution: Convolution) -> str | None:
+    """Why cuDNN wins, although batch norm then takes passes of its own."""
+    geometry, channels = convolution.geometry, convolution.geometry.kernel_shape[2:]
+    if any(map(_needs_a_padded_copy, filter(None, (geometry, convolution.shortcut)))):
+        return "the kernel would copy the input, whose size the stride does not divide"
+    chunks, taps = [ceil_div(count, CHUNK) for count in channels], math.prod(geometry.window)
+    if taps > 1 and math.prod(channels) < _LEAST_FILL * math.prod(chunks) * CHUNK**2:
+        return f"channels {channels} leave much of the kernel's tiles of {CHUNK} empty"
+    depth = taps * chunks[convolution.direction == "data"]
+    if depth > _MOST_LONE_DEPTH and math.prod(convolution.product_shape) < _FULL_GPU:
+        return "a few long sums leave most cores idle, and cuDNN splits them"
+    return None
 
 
 def drawback(convolution: Convolution, tensors: Values) -> str | None:
@@ -172,8 +193,14 @@ def drawback(convolution: Convolution, tensors: Values) -> str | None:
         if max(reach(geometry.window, geometry.dilation)) > _MOST_EFFICIENT_REACH:
             return "a widely dilated window leaves the kernel too few registers"
         return None
-    if geometry.groups > 1 or is_stem(convolution, tensors) or _dense_wins(direction, geometry):
+    if is_stem(convolution, tensors):
+        is_few = math.prod(geometry.output_shape[:-1]) < _FEWEST_STEM_PIXELS
+        is_wide = geometry.out_channels > 2 * CHUNK
+        return "cuDNN is as fast on a stem this small or wide" if is_few or is_wide else None
+    if geometry.groups > 1:
         return None
     if convolution.is_link or _follows_apart(convolution):
-        return None
-    return "cuDNN is as fast on this dense convolution"
+        return _persistent_drawback(convolution)
+    return (
+        None if _dense_wins(direction, geometry) else "cuDNN is as fast on this dense convolution"
+    )

@@ -74,7 +74,6 @@ class Work:
         depth, taps = tensors[convolution.source].shape[-1], math.prod(convolution.geometry.window)
         moved = depth * (sources + (PREPARED in convolution.out_types)) + width * (others + 1)
         beside = convolution.shortcut.in_channels if convolution.shortcut else 0
-        reduction = convolution.totals and convolution.totals.reduction
         return cls(
             fold,
             halo,
@@ -85,7 +84,7 @@ class Work:
             sources,
             others,
             (fold * moved + beside) / CHUNK,
-            reduction.fields if reduction else 0,
+            convolution.reduction.fields if convolution.reduction else 0,
             convolution.prologue is not None,
             convolution.is_link and convolution.epilogue is not None,
             convolution.with_weights,
