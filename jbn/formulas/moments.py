@@ -1,16 +1,21 @@
 """Mean and variance from sums about a pivot, which stay accurate far from zero."""
 
 import functools
+import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jbn.formulas.barriers import settled
+from jbn.formulas.geometry import ceil_div
 from jbn.formulas.sweep import Across, State, Values, along, kept
 from jbn.formulas.view import View
 from jbn.results import Moments
+
+_SAMPLED = 8
 
 
 class PivotedSums(NamedTuple):
@@ -48,7 +53,7 @@ class PivotedSums(NamedTuple):
         return Moments(mean, jnp.where(var < 0, 0.0, var), self.size, low)
 
 
-def per_value(total: Array, count: Array) -> Array:
+def per_value(total: Array, count: Array | int) -> Array:
     """`total / count`, and `total` where nothing was counted."""
     quotient = total / jnp.where(count > 0, count, 1.0)
     # XLA divides by a constant by multiplying, and may fuse that with a later add in one copy of
@@ -63,6 +68,50 @@ def _largest(arrays: Sequence[Array], wheres: Sequence[Array], across: Across) -
     return jnp.where(largest == -jnp.inf, 0.0, largest)
 
 
+def _is_on_one_device(x: Array) -> bool:
+    sharding = jax.typeof(x).sharding
+    return not (any(sharding.spec) or sharding.mesh.auto_axes)
+
+
+def _full_rank(view: View, mask: Array) -> Array:
+    return jnp.expand_dims(mask, range(len(view.shape) - mask.ndim))
+
+
+def _count(view: View, x: Array, mask: Array | None) -> Array:
+    each = x.size // max(view.channels, 1)
+    if mask is None:
+        return jnp.full(view.feature_shape, each, x.dtype)
+    mask = _full_rank(view, mask)
+    repeats = math.prod(x.shape[a] for a in view.reduced_axes if mask.shape[a] == 1)
+    return jnp.broadcast_to(
+        mask.sum(view.reduced_axes, dtype=x.dtype) * repeats, view.feature_shape
+    )
+
+
+def _anchor(view: View, x: Array, mask: Array | None) -> Array:
+    """One counted value of each channel."""
+    place: Sequence[Any] | None = None
+    if mask is None and not any(jax.typeof(x).sharding.spec):
+        place = [0] * x.ndim
+    elif mask is not None and view.is_static and x.size and _is_on_one_device(x):
+        mask = _full_rank(view, mask)
+        if all(mask.shape[axis] == 1 for axis in view.axes) and mask.size < 2**31:
+            place = jnp.unravel_index(mask.argmax(), mask.shape)
+    if place is None or not x.size:
+        counted = jnp.ones_like(x, bool) if mask is None else mask
+        return _largest([x], [counted], along(view.reduced_axes))
+    first = x[tuple(slice(None) if axis in view.axes else at for axis, at in enumerate(place))]
+    return first if mask is None else kept(first, mask.any())
+
+
+def _sample(view: View, x: Array) -> Array:
+    """An eighth of each channel or more, so its mean is off by √7 standard deviations at most."""
+    if not (view.is_static and x.size and _is_on_one_device(x)):
+        return x
+    axis = max(view.reduced_axes, key=lambda axis: min(x.shape[axis], _SAMPLED))
+    return lax.slice_in_dim(x, 0, ceil_div(x.shape[axis], _SAMPLED), axis=axis)
+
+
 class MomentSums:
     """The reduction whose state is the `PivotedSums` of `x`, where `mask` is set.
 
@@ -75,17 +124,12 @@ class MomentSums:
 
     def whole(self, view: View, tensors: Values, channel: Values) -> PivotedSums:
         x, mask, across = tensors["x"], tensors.get("mask"), along(view.reduced_axes)
-        counted = jnp.ones_like(x, bool) if mask is None else jnp.broadcast_to(mask, x.shape)
         fixed = lax.stop_gradient(x)
-        if mask is None and x.size and not any(jax.typeof(x).sharding.spec):
-            anchor = fixed[tuple(slice(None) if a in view.axes else 0 for a in range(x.ndim))]
-        else:  # The first value may be masked, missing or on another device.
-            anchor = _largest([fixed], [counted], across)
-        if mask is None:
-            count = jnp.full_like(anchor, x.size // max(view.channels, 1))
-        else:
-            count = across.sum(counted.astype(x.dtype))
-        pivot = anchor + per_value(across.sum(kept(fixed - across.spread(anchor), mask)), count)
+        anchor, count = settled(_anchor(view, fixed, mask)), _count(view, x, mask)
+        sample = _sample(view, fixed) if mask is None else fixed
+        sampled = count if sample is fixed else sample.size // view.channels
+        offset = across.sum(kept(sample - across.spread(anchor), mask))
+        pivot = settled(anchor + per_value(offset, sampled))
         deviation = kept(x - across.spread(pivot), mask)
         return PivotedSums(count, pivot, across.sum(deviation), across.sum(deviation * deviation))
 

@@ -12,9 +12,10 @@ from typing import Any, Protocol
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jbn import checks
+from jbn.formulas.barriers import afresh, settled
 from jbn.formulas.view import View
 
 Values = dict[str, Array]
@@ -110,7 +111,7 @@ class Sums:
     def whole(self, view: View, tensors: Values, channel: Values) -> State:
         totals = []
         for field in range(self.fields):
-            channel = _afresh(channel)
+            channel = afresh(channel)
             totals.append(self.terms(tensors, channel)[field].sum(view.reduced_axes))
         return totals
 
@@ -151,11 +152,6 @@ class Merging:
         return self.inner.merge(states, across)
 
 
-def _afresh(channel: Values) -> Values:
-    """Makes a GPU compute again from `channel`, where XLA would store a whole tensor of terms."""
-    return dict(lax.platform_dependent(channel, cuda=lax.optimization_barrier, default=dict))
-
-
 def kept(x: Array, where: Array | None) -> Array:
     """`x`, with zeros outside `where`."""
     return x if where is None else jnp.where(where, x, 0.0)
@@ -177,14 +173,15 @@ def run_with_xla(
         return tensor if tensor.dtype == bool else tensor.astype(wide)
 
     def spread(values: Values) -> Values:
-        return {name: view.spread(value) for name, value in values.items()}
+        # With one `center`, both passes can share the deviations from it.
+        return {k: view.spread(v if k == "center" else settled(v)) for k, v in values.items()}
 
     tensors = {name: read(tensor) for name, tensor in tensors.items()}
     results, outputs = {}, {}
     if sweep.reduction and sweep.finish:
         results = sweep.finish(sweep.reduction.whole(view, tensors, spread(channel)), channel)
     if sweep.apply:
-        channel = _afresh(channel) if sweep.reduction and sweep.reduction.reads_channel else channel
+        channel = afresh(channel) if sweep.reduction and sweep.reduction.reads_channel else channel
         values = sweep.apply(tensors, spread(channel | results))
         for name, dtype in sweep.out_types.items():
             outputs[name] = view.pack(values[name]) if dtype is bool else values[name].astype(dtype)
