@@ -85,6 +85,11 @@ def recording_choices() -> Iterator[dict[Step, Choice]]:
         _choices.reset(token)
 
 
+def is_for_cpu(implementation: Implementation) -> bool:
+    """A guess, for choices that cannot wait for lowering and that change only the speed."""
+    return implementation != "mosaic" and not _interpreting.value and jax.default_backend() == "cpu"
+
+
 def refusal(operation: str, obstacle: str) -> ValueError:
     """The error for a call that demands kernels which cannot run it."""
     return ValueError(f'implementation="mosaic" cannot run {operation}: {obstacle}')

@@ -8,15 +8,10 @@ from functools import partial
 from unittest import mock
 
 import jax
-from support import fused_inputs, normal, train_inputs, with_statistics
+from support import fused_inputs, normal, train_inputs, with_gradient, with_statistics
 
 import jbn
 from jbn.kernels import hardware
-
-
-def with_gradient(fn, inputs):
-    y, pull = jax.vjp(fn, inputs)
-    return y, pull(y)
 
 
 def norm(shape, axis=-1, dtype="bfloat16", mask=None):
@@ -24,7 +19,7 @@ def norm(shape, axis=-1, dtype="bfloat16", mask=None):
         options = {"axis": axis, "activation": "relu", "mask": mask, "implementation": "mosaic"}
         return jbn.batch_norm_train(**inputs, **options)[0]
 
-    return partial(with_gradient, fn), train_inputs(shape, dtype, axis=axis, residual=True)
+    return with_gradient(fn), train_inputs(shape, dtype, axis=axis, residual=True)
 
 
 def kernel_shape_of(shape, window, out, options):
@@ -38,7 +33,7 @@ def conv(shape, window, out=None, **options):
         return jbn.conv(**inputs, **options, activation="relu", implementation="mosaic")
 
     inputs = {"x": normal(shape, "bfloat16"), "kernel": normal(kernel_shape, seed=1, std=0.1)}
-    return partial(with_gradient, fn), inputs | {"bias": normal(kernel_shape[-1])}
+    return with_gradient(fn), inputs | {"bias": normal(kernel_shape[-1])}
 
 
 def chain(shape, window, out=None, **options):
@@ -51,7 +46,7 @@ def chain(shape, window, out=None, **options):
     first = fused_inputs((*shape[:-1], 24), (1, 1, 24, shape[-1]), "bfloat16")
     second = fused_inputs((1,), kernel_shape_of(shape, window, out, options), seed=10)
     del second["x"]
-    return partial(with_gradient, fn), (first, second)
+    return with_gradient(fn), (first, second)
 
 
 def shortcut(shape, out):

@@ -58,6 +58,16 @@ def operations(implementation):
     )
 
 
+def with_gradient(fn):
+    """`fn(inputs)`, and the gradient for a cotangent that differs from element to element."""
+
+    def both(inputs):
+        y, pull_back = jax.vjp(fn, inputs)
+        return y, pull_back(jax.numpy.cos(3 * y))[0]
+
+    return both
+
+
 def lowered_for_cuda(fn, *args):
     return jax.jit(fn).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
 

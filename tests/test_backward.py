@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import check, infer, infer_inputs, normal, random_mask, train, train_inputs
+from support import check, infer, infer_inputs, normal, operations, random_mask, train, train_inputs
 
 
 def backward(ops, inputs, *, saved, **options):
@@ -105,3 +105,15 @@ def test_what_the_backward_pass_keeps(ops, forward, make_inputs, activation, res
     large = [aval for aval in kept.values() if aval.size > 4 * inputs["scale"].size]
     assert 1 <= len(large) <= tensors, large
     assert all(aval.dtype.itemsize <= 2 for aval in large), large
+
+
+@pytest.mark.parametrize(
+    ("backend", "rows", "kept"), [("gpu", 8, "uint8"), ("cpu", 24, "float16")]
+)
+def test_bits_stand_in_for_the_residual_except_on_a_cpu(monkeypatch, backend, rows, kept):
+    monkeypatch.setattr(jax, "default_backend", lambda: backend)
+    ops, inputs = operations("xla"), train_inputs((rows, 3, 13), "float16", axis=1, residual=True)
+    _, pull_back = jax.vjp(lambda inputs: train(ops, inputs, axis=1, activation="relu"), inputs)
+    large = [leaf.dtype.name for leaf in jax.tree.leaves(pull_back) if leaf.size > 3]
+    assert sorted(large) == ["float16", kept]
+    check(ops, train, inputs, axis=1, activation="relu")

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
-from support import check, conv_inputs, convolve, lowered_for_cuda, normal
+from support import check, conv_inputs, convolve, lowered_for_cuda, normal, with_gradient
 
 import jbn
 from jbn import reference
@@ -27,14 +27,6 @@ def adjoints(ops, inputs):
     x, kernel, dy = inputs["x"], inputs["kernel"], inputs["residual"]
     dx = ops.conv_transpose(dy, kernel, inputs["bias"][:4], precision="highest")
     return dx, ops.conv_backward_weights(dy, x, kernel.shape, precision="highest")
-
-
-def with_gradient(fn):
-    def both(inputs):
-        y, pull_back = jax.vjp(fn, inputs)
-        return y, pull_back(y)[0]
-
-    return both
 
 
 def expected_of(fn, inputs):

@@ -8,7 +8,15 @@ import numpy as np
 import pytest
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
-from support import chain_inputs, check, fused_infer, fused_inputs, fused_train, normal
+from support import (
+    chain_inputs,
+    check,
+    fused_infer,
+    fused_inputs,
+    fused_train,
+    normal,
+    with_gradient,
+)
 
 import jbn
 from jbn import reference
@@ -41,14 +49,6 @@ def inference(ops, inputs):
     statistics = {"mean": inputs["bias"], "var": jnp.exp(inputs["scale"])}
     given = {name: value for name, value in inputs.items() if name != "next"}
     return fused_infer(ops, given | statistics, residual=inputs["x"], activation="tanh")
-
-
-def with_gradient(fn):
-    def both(inputs):
-        y, pull_back = jax.vjp(fn, inputs)
-        return y, pull_back(jnp.cos(3 * y))[0]
-
-    return both
 
 
 def expected_of(fn, inputs):

@@ -1,14 +1,10 @@
 """A tensor seen as channels: `[outer, channels, inner]` where its feature axes are adjacent."""
 
 import dataclasses
-import functools
 import math
-import operator
 
 import jax.numpy as jnp
-from jax import Array
-
-from jbn.formulas.barriers import settled
+from jax import Array, lax
 
 BITS = 8  # Rows of a boolean tensor that share a byte.
 _WIDE_ROW = 64  # Elements that fill a 128-byte line in half precision.
@@ -83,10 +79,13 @@ class View:
 
     def pack(self, flags: Array) -> Array:
         """Packs a boolean tensor into bytes: row `8 * i + j` becomes bit `j` of row `i`."""
-        rows = flags.reshape(-1, BITS, self.row_length).astype(jnp.uint8)
-        return functools.reduce(operator.or_, (rows[:, bit] << bit for bit in range(BITS)))
+        bits = flags.reshape(-1, BITS, self.row_length).astype(jnp.uint8) << _bit_numbers()
+        return bits.sum(1, dtype=jnp.uint8)
 
     def unpack(self, packed: Array) -> Array:
         """The inverse of `pack`."""
-        bits = jnp.stack([packed & (1 << bit) for bit in range(BITS)], axis=1)
-        return settled(bits).reshape(self.shape) != 0
+        return ((packed[:, None] >> _bit_numbers()) & 1 != 0).reshape(self.shape)
+
+
+def _bit_numbers() -> Array:
+    return lax.broadcasted_iota(jnp.uint8, (1, BITS, 1), 1)

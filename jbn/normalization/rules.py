@@ -93,6 +93,7 @@ def _forward_types(options: Options, tensors: Values, saving: bool) -> dict[str,
     # Packing joins rows, which would move them between devices.
     whole = not sharding.may_be_split(jax.typeof(tensors["x"]).sharding)
     keeps_gate = saving and gated and whole and "residual" in tensors
+    keeps_gate &= not dispatch.is_for_cpu(options.implementation)  # It unpacks them one by one.
     return {"y": tensors["x"].dtype} | ({"gate": bool} if keeps_gate else {})
 
 
