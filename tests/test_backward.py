@@ -107,9 +107,7 @@ def test_what_the_backward_pass_keeps(ops, forward, make_inputs, activation, res
     assert all(aval.dtype.itemsize <= 2 for aval in large), large
 
 
-@pytest.mark.parametrize(
-    ("backend", "rows", "kept"), [("gpu", 8, "uint8"), ("cpu", 24, "float16")]
-)
+@pytest.mark.parametrize(("backend", "rows", "kept"), [("gpu", 8, "uint8"), ("cpu", 24, "float16")])
 def test_bits_stand_in_for_the_residual_except_on_a_cpu(monkeypatch, backend, rows, kept):
     monkeypatch.setattr(jax, "default_backend", lambda: backend)
     ops, inputs = operations("xla"), train_inputs((rows, 3, 13), "float16", axis=1, residual=True)

@@ -28,7 +28,7 @@ from jbn.testing import interpret_kernels
 if not HAS_KERNELS:
     pytest.skip("kernels need jax 0.11.2 or newer", allow_module_level=True)
 
-from jbn.kernels import hardware, schedule, substitutes
+from jbn.kernels import hardware, schedule, substitutes, tiling
 from jbn.kernels.tiles import Span
 
 pytestmark = pytest.mark.kernels
@@ -58,7 +58,7 @@ def planned(monkeypatch):
 
     def start(small=False, **changes):
         if not small:  # Rows are then folded, and strips overlap, as in a large tensor.
-            for module in (schedule, view):
+            for module in (tiling, view):
                 monkeypatch.setattr(module, "is_small", lambda *_: False)
         monkeypatch.setattr(schedule, "choose", partial(choose_for, changes))
         return kinds

@@ -15,24 +15,20 @@ import numpy as np
 from jax import Array
 
 from jbn import checks
-from jbn.formulas.barriers import afresh, settled
+from jbn.formulas.barriers import afresh, settled, unchanged
 from jbn.formulas.view import View
 
 Values = dict[str, Array]
 State = Sequence[Array]
 
 
-def _unchanged(x: Array) -> Array:
-    return x
-
-
 @dataclasses.dataclass(frozen=True)
 class Across:
     """Reductions over some axes of an array, and the broadcast that restores them."""
 
-    sum: Callable[[Array], Array] = _unchanged
-    max: Callable[[Array], Array] = _unchanged
-    spread: Callable[[Array], Array] = _unchanged
+    sum: Callable[[Array], Array] = unchanged
+    max: Callable[[Array], Array] = unchanged
+    spread: Callable[[Array], Array] = unchanged
 
     def total(self, arrays: Sequence[Array]) -> Array:
         """Sums over the arrays and over the axes."""

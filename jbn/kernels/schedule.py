@@ -1,28 +1,25 @@
-"""Chooses a sweep's launches and tiles, by rules on its sizes."""
+"""Chooses a sweep's launches, by rules on its sizes."""
 
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 
 from jbn.formulas.geometry import ceil_div
 from jbn.formulas.sweep import Sweep, Values, working_type
-from jbn.formulas.view import BITS, View, is_small
+from jbn.formulas.view import BITS, View
 from jbn.kernels.grid import Grid, Matrix
 from jbn.kernels.hardware import Hardware
-from jbn.kernels.tiles import LANES, WARPS, WORD_BYTES, Tile, power_of_two_below, power_of_two_in
+from jbn.kernels.tiles import LANES, WARPS, WORD_BYTES, Tile, power_of_two_below
+from jbn.kernels.tiling import COLUMNS, STEP_BYTES, tiled_grid, vector_of
 
-_VECTOR_BYTES = 16  # Once widened. More loads no faster, and doubles the per-channel registers.
-_COLUMNS = 64  # A whole cache line in half precision.
 _WARPGROUPS = 4  # Fills a core, at 128 registers a thread.
-_STEP_BYTES = 128  # The most that a thread loads in a step. A loop keeps two steps in flight.
 _LONE_STEP = 16  # A thread's elements of each tensor, in a block that takes one step and goes.
 _MOST_TURNS = 512  # Bounds the rounding error of a thread's running sums.
 _SPARSE_BYTES = 1 << 20  # A tensor for which such blocks would be too few.
 _MOST_LONE_ROWS = 1024  # However narrow, each row of a strip is a request to the cache.
-_MOST_BUNDLED_VALUES = 2048
 _STASH_LOADS = 8
 _STASH_BYTES = 52 << 10  # Four such blocks share a core.
 _MOST_STASH_BYTES = 220 << 10
@@ -52,65 +49,6 @@ def _matrix(sweep: Sweep, view: View, tensors: Values) -> Matrix:
     return Matrix(view.rows // layers, layers, planes, columns, by_plane, working_type(tensors))
 
 
-def _vector(matrix: Matrix) -> int:
-    return min(_VECTOR_BYTES // np.dtype(matrix.wide).itemsize, power_of_two_in(matrix.columns))
-
-
-def _column_tile(matrix: Matrix, itemsize: int, cached: bool, vector: int) -> Tile:
-    # Memory favours wide strips, but they leave more partial totals for each block to merge.
-    wide = itemsize == 2 and (matrix.columns >= 1024 or not cached)
-    exact = power_of_two_in(matrix.columns)
-    # Strips that overlap double a team's work, which costs a small tensor more than narrow ones.
-    if exact < LANES and is_small(math.prod(matrix.shape), matrix.columns):
-        return Tile.within(matrix.rows, exact, wanted_columns=exact, vector=vector)
-    wanted = min(_COLUMNS * (2 if wide else 1), exact) if exact >= LANES else _COLUMNS
-    return Tile.within(matrix.rows, matrix.columns, wanted_columns=wanted, vector=vector)
-
-
-def _plane_tile(matrix: Matrix, vector: int) -> Tile:
-    """One long row, if that overhangs little."""
-    row = Tile((1, LANES), (1, WARPS), vector)
-    if matrix.columns >= row.columns and -matrix.columns % row.columns <= matrix.columns // 10:
-        return row
-    return Tile.within(matrix.rows, matrix.columns, wanted_columns=_COLUMNS, vector=vector)
-
-
-def _bundle_tile(matrix: Matrix, vector: int) -> Tile:
-    across = min(LANES, power_of_two_below(matrix.columns // vector))
-    down = min(LANES // across, power_of_two_in(matrix.planes) // WARPS)
-    return Tile((down, across), (WARPS, 1), vector)
-
-
-def _is_bundled(matrix: Matrix, hardware: Hardware) -> bool:
-    """Whether the planes are many, and so small that a block for each would mostly merge."""
-    is_many = matrix.planes >= WARPS * hardware.cores and matrix.planes % WARPS == 0
-    return is_many and math.prod(matrix.shape) <= matrix.planes * _MOST_BUNDLED_VALUES
-
-
-def _register_bytes(grid: Grid, itemsizes: Sequence[int]) -> int:
-    """What a thread holds of one step."""
-    each = sum(max(grid.tile.vector * size, WORD_BYTES) for size in itemsizes)
-    return each * grid.places_per_step * grid.matrix.layers
-
-
-def _tiled(
-    matrix: Matrix, itemsizes: Sequence[int], hardware: Hardware, cached: bool, step_bytes: int
-) -> Grid:
-    """A grid whose steps load about `step_bytes` a thread."""
-    vector, bundles = _vector(matrix), _is_bundled(matrix, hardware)
-    while True:
-        if matrix.by_plane:
-            tile = (_bundle_tile if bundles else _plane_tile)(matrix, vector)
-        else:
-            tile = _column_tile(matrix, max(itemsizes), cached, vector)
-        each = sum(max(vector * size, WORD_BYTES) for size in itemsizes)
-        grid = Grid.of(matrix, tile, max(step_bytes // each, 1), bundles=bundles)
-        held = _register_bytes(grid, itemsizes)
-        if held <= _STEP_BYTES or vector == 1 or vector * max(itemsizes) <= WORD_BYTES:
-            return dataclasses.replace(grid, loads_ahead=held <= _STEP_BYTES)
-        vector //= 2
-
-
 def _finishing(view: View, reduce: Grid) -> Grid:
     """The grid that merges the partial totals of `reduce`, and each channel's columns too."""
     matrix = reduce.matrix.partials(reduce.parts)
@@ -122,14 +60,16 @@ def _finishing(view: View, reduce: Grid) -> Grid:
 
 def merging(matrix: Matrix) -> Grid:
     """The grid that merges a matrix of partial totals in one launch."""
-    tile = Tile.within(matrix.rows, matrix.columns, wanted_columns=8, vector=_vector(matrix))
+    tile = Tile.within(matrix.rows, matrix.columns, wanted_columns=8, vector=vector_of(matrix))
     return Grid.of(matrix, tile, 2).shared(_WARPGROUPS, parts=1)
 
 
 def _stashing(matrix: Matrix, tensors: Values, hardware: Hardware) -> Grid | None:
     """A grid whose clusters each hold one plane in shared memory, and so read it only once."""
     dtypes = [tensor.dtype for tensor in tensors.values()]
-    tile = Tile.within(matrix.rows, matrix.columns, wanted_columns=_COLUMNS, vector=_vector(matrix))
+    tile = Tile.within(
+        matrix.rows, matrix.columns, wanted_columns=COLUMNS, vector=vector_of(matrix)
+    )
     tiled = Grid.of(matrix, tile, _STASH_LOADS)
     # The copy engine needs rows that start on 16 bytes, and tiles that start on 128.
     if any(matrix.columns * d.itemsize % 16 for d in dtypes) or tile.warps != (WARPS, 1):
@@ -193,19 +133,19 @@ def choose(sweep: Sweep, view: View, tensors: Values, hardware: Hardware) -> Sch
     itemsizes = [t.dtype.itemsize for t in tensors.values() if t.dtype != np.uint8]
     tensor_bytes = math.prod(view.shape) * max(itemsizes)
     cached = tensor_bytes <= hardware.cached_bytes
-    tiled = functools.partial(_tiled, matrix, itemsizes, hardware, cached)
+    tiled = functools.partial(tiled_grid, matrix, itemsizes, hardware, cached)
     # Many short blocks balance the cores better than a few long ones.
     lone = tiled(_LONE_STEP * sum(itemsizes) // (4 if tensor_bytes <= _SPARSE_BYTES else 1))
     mapping = lone.shared(1, parts=lone.steps) if sweep.apply else None
     if not sweep.reduction:
         return Schedule(matrix, map=mapping)
     if lone.bundles:
-        return Schedule(matrix, tiled(_STEP_BYTES // 2))
+        return Schedule(matrix, tiled(STEP_BYTES // 2))
     if sweep.apply and matrix.by_plane and (stashing := _stashing(matrix, tensors, hardware)):
         return Schedule(matrix, stashing)
 
     # Short steps let a small tensor overlap its loads with its arithmetic at all.
-    step_bytes = _STEP_BYTES // (2 if 4 * tensor_bytes <= hardware.cached_bytes else 1)
+    step_bytes = STEP_BYTES // (2 if 4 * tensor_bytes <= hardware.cached_bytes else 1)
     grid = _shortened(tiled, step_bytes, view, hardware.cores)
     # Loads of under a word need more threads to keep memory busy, and leave registers for them.
     narrow = matrix.by_plane and grid.tile.vector * max(itemsizes) < WORD_BYTES

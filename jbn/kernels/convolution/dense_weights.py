@@ -62,11 +62,8 @@ class Correlation:
                 offsets = [
                     s.first + tap * s.spacing[1] for s, tap in zip(self.stencils, taps, strict=True)
                 ]
-                found.append(
-                    boxes.Window(
-                        self.box, cells, offsets, column if self.diagonal else chunk * CHUNK
-                    )
-                )
+                channel = column if self.diagonal else chunk * CHUNK
+                found.append(boxes.Window(self.box, cells, offsets, channel))
             return found
 
         def start(index: Any, slot: Any) -> None:
@@ -75,18 +72,16 @@ class Correlation:
             for window, x in zip(units, scratch["x"], strict=True):
                 fetch(window.of(ins["x"]), x.box(slot), ready)
             if wide:
-                pixel = (cells[1] * self.counts[2] + cells[2]) * (
-                    ins["dy"].shape[1] // math.prod(self.counts[1:])
-                )
+                channels = ins["dy"].shape[1] // math.prod(self.counts[1:])
+                pixel = (cells[1] * self.counts[2] + cells[2]) * channels
                 source = ins["dy"].at[
                     pl.ds(cells[0] * _PIXELS, _PIXELS),
                     pl.ds(pl.multiple_of(pixel + column, CHUNK), self.columns),
                 ]
                 fetch(source, dy.at[slot], ready)
             else:
-                fetch(
-                    boxes.Window(self.box, cells, (0, 0), column).of(ins["dy"]), dy.box(slot), ready
-                )
+                window = boxes.Window(self.box, cells, (0, 0), column)
+                fetch(window.of(ins["dy"]), dy.box(slot), ready)
 
         def multiply(accumulators: Sequence[Any], slot: Array) -> None:
             matrix = dy.at[slot] if wide else dy.matrix(slot)
@@ -96,10 +91,8 @@ class Correlation:
         shapes = [(CHUNK, self.columns)] * self.units
         sums = boxes.accumulate(shapes, steps, _STAGES, start, multiply, scratch["ready"])
         for number, total in enumerate(sums):
-            store(
-                outs["partials"].at[share, first_unit + number, :, pl.ds(column, self.columns)],
-                total,
-            )
+            unit = first_unit + number
+            store(outs["partials"].at[share, unit, :, pl.ds(column, self.columns)], total)
 
 
 def run(convolution: Convolution, tensors: Values, channel: Values, hardware: Hardware) -> Values:
@@ -107,11 +100,8 @@ def run(convolution: Convolution, tensors: Values, channel: Values, hardware: Ha
     geometry = boxes.flattened(convolution.geometry)
     x, dy = tensors["x"].reshape(geometry.input_shape), tensors["dy"].reshape(geometry.output_shape)
     x, stencils = stencils_over(x, "weights", geometry, hardware)
-    diagonal, out_channels, taps = (
-        geometry.groups > 1,
-        geometry.out_channels,
-        math.prod(geometry.window),
-    )
+    diagonal, out_channels = geometry.groups > 1, geometry.out_channels
+    taps = math.prod(geometry.window)
     chunks = 1 if diagonal else ceil_div(geometry.in_channels, CHUNK)
     wide = has_wide_weight_tiles(geometry)
     box = (_PIXELS, 1, 1) if wide else boxes.choose(dy.shape[:3], _PIXELS)
@@ -143,10 +133,9 @@ def run(convolution: Convolution, tensors: Values, channel: Values, hardware: Ha
         "ready": plgpu.Barrier(num_arrivals=units + 1, num_barriers=_STAGES),
     }
     outs = {"partials": jax.ShapeDtypeStruct(shape, jnp.float32)}
-    partials = launch("jbn_dense_weights", correlation.body, (shares, *tiles), ins, outs, scratch)[
-        "partials"
-    ]
-    totals = partials[:, : taps * chunks, :, :out_channels].sum(0).reshape(taps, -1, out_channels)
+    found = launch("jbn_dense_weights", correlation.body, (shares, *tiles), ins, outs, scratch)
+    partials = found["partials"][:, : taps * chunks, :, :out_channels]
+    totals = partials.sum(0).reshape(taps, -1, out_channels)
     per_group = geometry.kernel_shape[2]
     if diagonal:
         own = jnp.where(boxes.same_group(per_group, out_channels), totals, 0)

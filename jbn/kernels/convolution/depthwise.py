@@ -99,10 +99,8 @@ class _Block:
             values = common.results(
                 convolution, product, self._load("others", slot, place), self.after
             )
-            found[place] = (
-                values,
-                march.is_output(self.block, step, place) if convolution.is_link else None,
-            )
+            counts = march.is_output(self.block, step, place) if convolution.is_link else None
+            found[place] = values, counts
             for name, staging in self.scratch["outs"].items():
                 store(staging.at[buffer, :, place[0], place[1]], values[name])
         plgpu.commit_smem()
@@ -128,9 +126,8 @@ class _Block:
         return lax.cond(index >= self.march.lag, finish, wait)
 
     def _leave(self, state: State, correlations: Sequence[Array] = ()) -> None:
-        part = (self.block[0] * self.march.grid[1] + self.block[1]) * self.march.grid[
-            2
-        ] + self.block[2]
+        _, segments, strips, _ = self.march.grid
+        part = (self.block[0] * segments + self.block[1]) * strips + self.block[2]
         refs = [ref.at[part, self.channels] for ref in self.outs["totals"]]
         common.store_totals(self.convolution, state, self.march.tile, refs)
         if correlations:  # Side by side, the taps share the barriers of one sum across warps.
@@ -152,9 +149,8 @@ class _Block:
                 index, lambda: self._emit(index, slot, products, state)[1], state
             )
 
-        self._leave(
-            self._run(step, ([empty] * march.lag, [self.zero] * len(self.outs["totals"])))[1]
-        )
+        _, state = self._run(step, ([empty] * march.lag, [self.zero] * len(self.outs["totals"])))
+        self._leave(state)
 
     def correlate(self) -> None:
         """Sums `x * dy` for each tap. The rows of `dy` wait for their rows of `x`."""
@@ -240,8 +236,7 @@ def run(convolution: Convolution, tensors: Values, channel: Values, hardware: Ha
     outputs = {name: found[name] for name in stored}
     if "dkernel" in found:
         totals = found["dkernel"].reshape(parts, -1, taps, width).sum(0)
-        dkernel = (
-            totals.swapaxes(0, 1).reshape(taps, -1)[:, :channels].reshape(geometry.kernel_shape)
-        )
+        by_tap = totals.swapaxes(0, 1).reshape(taps, -1)
+        dkernel = by_tap[:, :channels].reshape(geometry.kernel_shape)
         outputs["dkernel"] = dkernel.astype(convolution.out_types["dkernel"])
     return outputs | common.finished_totals(convolution, found["totals"], channels)
