@@ -63,7 +63,7 @@ def with_gradient(fn):
 
     def both(inputs):
         y, pull_back = jax.vjp(fn, inputs)
-        return y, pull_back(jax.numpy.cos(3 * y))[0]
+        return y, pull_back(jax.tree.map(lambda y: jax.numpy.cos(3 * y), y))[0]
 
     return both
 
