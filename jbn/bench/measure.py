@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import AbstractContextManager
@@ -22,6 +23,9 @@ PEER_TOLERANCE = 5e-2
 
 GPU_ROTATION_BYTES = 200e6
 """Inputs rotate through this much memory, so that no call finds its own in the L2 cache."""
+
+MOST_TURNS = 15
+TURNS_SECONDS = 1.0
 
 
 @dataclass
@@ -174,7 +178,7 @@ def relative_errors(actual: Arrays, expected: Arrays) -> Arrays:
 def measure_case(
     case: Case | NetworkCase, trial: Trial, contenders: Mapping[str, Bind], timer: Timer
 ) -> Row:
-    results = {}
+    results, timed = {}, []
     for name, bind in contenders.items():
         result = results[name] = Result()
         try:
@@ -191,9 +195,21 @@ def measure_case(
                 tolerance = PEER_TOLERANCE if is_peer(name) else case.tolerance
                 check(result.errors, dict.fromkeys(errors, tolerance))
             result.microseconds, result.kernels = timer.time(runner)
+            timed.append((result, runner))
         except Exception as error:  # One contender's failure should not cost the whole run.
             result.failure = f"{type(error).__name__}: {error}"
+    if timer.time is wall_time:
+        retime_in_turns(timed)
     return Row(case.name, case.bytes_moved if isinstance(case, Case) else None, results)
+
+
+def retime_in_turns(timed: Sequence[tuple[Result, Runner]]) -> None:
+    """Short calls are timed again, in turns, so that a drift in the host's speed reaches all."""
+    turn_seconds = CALLS * 1e-6 * sum(result.microseconds or 0 for result, _ in timed)
+    turns = min(MOST_TURNS, int(TURNS_SECONDS / turn_seconds)) if timed else 0
+    times = [[wall_time(runner).microseconds for _, runner in timed] for _ in range(turns)]
+    for (result, _), own in zip(timed, zip(*times, strict=True), strict=False):
+        result.microseconds = statistics.median(own)
 
 
 def first_outputs(runner: Runner) -> Mapping[str, Any]:

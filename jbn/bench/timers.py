@@ -150,7 +150,7 @@ _KERNEL_TIME = f"GPU time of all kernels and copies, mean of {CALLS} calls"
 
 # Both profilers read CUPTI, which sees the whole process but allows one reader: a run uses one.
 TIMERS = {
-    "wall": Timer(f"wall time, median of {CALLS} calls", wall_time),
+    "wall": Timer(f"wall time, median of {CALLS} calls, repeated in turns if short", wall_time),
     "jax": Timer(f"{_KERNEL_TIME} (jax.profiler)", partial(kernel_time, jax_trace)),
     "torch": Timer(f"{_KERNEL_TIME} (torch.profiler)", partial(kernel_time, torch_trace)),
 }
