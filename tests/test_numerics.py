@@ -154,3 +154,12 @@ def test_a_non_finite_value_spoils_only_its_channel(ops, axis, poison):
     y, _ = ops.batch_norm_train(spoiled, axis=axis, activation="relu")
     expected = np.where(np.indices(x.shape)[axis] == 5, np.nan, clean)
     assert_close(y, expected, equal_nan=True)
+
+
+@pytest.mark.parametrize("counted", [slice(0, 9000), slice(30000, 39000), slice(-9000, None)])
+def test_the_pivot_comes_from_where_a_mask_counts(xla_ops, counted):
+    x, mask = normal((70001, 2), mean=1e3), np.zeros((70001, 1), bool)
+    mask[counted] = True
+    x[mask.argmax()] = 1e5  # The anchor, about which the variance would cancel.
+    found = xla_ops.moments(x, mask=mask)
+    assert_close(found.var, x[counted].astype(np.float64).var(0))

@@ -68,20 +68,18 @@ def _largest(arrays: Sequence[Array], wheres: Sequence[Array], across: Across) -
     return jnp.where(largest == -jnp.inf, 0.0, largest)
 
 
-def _is_on_one_device(x: Array) -> bool:
+def _can_index(view: View, x: Array, mask: Array | None) -> bool:
+    """Whether `x` lies on one device, and every channel counts the same places."""
     sharding = jax.typeof(x).sharding
-    return not (any(sharding.spec) or sharding.mesh.auto_axes)
-
-
-def _full_rank(view: View, mask: Array) -> Array:
-    return jnp.expand_dims(mask, range(len(view.shape) - mask.ndim))
+    if any(sharding.spec) or sharding.mesh.auto_axes or not (view.is_static and x.size):
+        return False
+    return mask is None or (mask.size < 2**31 and all(mask.shape[a] == 1 for a in view.axes))
 
 
 def _count(view: View, x: Array, mask: Array | None) -> Array:
     each = x.size // max(view.channels, 1)
     if mask is None:
         return jnp.full(view.feature_shape, each, x.dtype)
-    mask = _full_rank(view, mask)
     repeats = math.prod(x.shape[a] for a in view.reduced_axes if mask.shape[a] == 1)
     return jnp.broadcast_to(
         mask.sum(view.reduced_axes, dtype=x.dtype) * repeats, view.feature_shape
@@ -93,10 +91,8 @@ def _anchor(view: View, x: Array, mask: Array | None) -> Array:
     place: Sequence[Any] | None = None
     if mask is None and not any(jax.typeof(x).sharding.spec):
         place = [0] * x.ndim
-    elif mask is not None and view.is_static and x.size and _is_on_one_device(x):
-        mask = _full_rank(view, mask)
-        if all(mask.shape[axis] == 1 for axis in view.axes) and mask.size < 2**31:
-            place = jnp.unravel_index(mask.argmax(), mask.shape)
+    elif mask is not None and _can_index(view, x, mask):
+        place = jnp.unravel_index(mask.argmax(), mask.shape)
     if place is None or not x.size:
         counted = jnp.ones_like(x, bool) if mask is None else mask
         return _largest([x], [counted], along(view.reduced_axes))
@@ -104,12 +100,20 @@ def _anchor(view: View, x: Array, mask: Array | None) -> Array:
     return first if mask is None else kept(first, mask.any())
 
 
-def _sample(view: View, x: Array) -> Array:
-    """An eighth of each channel or more, so its mean is off by √7 standard deviations at most."""
-    if not (view.is_static and x.size and _is_on_one_device(x)):
-        return x
+def _sample(view: View, x: Array, mask: Array | None) -> tuple[Array, Array | None]:
+    """An eighth of the counted values or more, whose mean is within √7 standard deviations."""
+    if not _can_index(view, x, mask):
+        return x, mask
     axis = max(view.reduced_axes, key=lambda axis: min(x.shape[axis], _SAMPLED))
-    return lax.slice_in_dim(x, 0, ceil_div(x.shape[axis], _SAMPLED), axis=axis)
+    size = ceil_div(x.shape[axis], _SAMPLED)
+    if mask is None or mask.shape[axis] == 1:
+        return lax.slice_in_dim(x, 0, size, axis=axis), mask
+    counts = mask.sum([other for other in range(x.ndim) if other != axis])
+    fullest = jnp.pad(counts, (0, -len(counts) % size)).reshape(-1, size).sum(1).argmax()
+    part = functools.partial(
+        lax.dynamic_slice_in_dim, start_index=fullest * size, slice_size=size, axis=axis
+    )
+    return part(x), part(mask)
 
 
 class MomentSums:
@@ -124,14 +128,15 @@ class MomentSums:
 
     def whole(self, view: View, tensors: Values, channel: Values) -> PivotedSums:
         x, mask, across = tensors["x"], tensors.get("mask"), along(view.reduced_axes)
+        mask = None if mask is None else jnp.expand_dims(mask, range(x.ndim - mask.ndim))
         fixed = lax.stop_gradient(x)
-        anchor, count = settled(_anchor(view, fixed, mask)), _count(view, x, mask)
-        sample = _sample(view, fixed) if mask is None else fixed
-        sampled = count if sample is fixed else sample.size // view.channels
-        offset = across.sum(kept(sample - across.spread(anchor), mask))
-        pivot = settled(anchor + per_value(offset, sampled))
+        anchor = settled(_anchor(view, fixed, mask))
+        sample, sampled = _sample(view, fixed, mask)
+        offset = across.sum(kept(sample - across.spread(anchor), sampled))
+        pivot = settled(anchor + per_value(offset, _count(view, sample, sampled)))
         deviation = kept(x - across.spread(pivot), mask)
-        return PivotedSums(count, pivot, across.sum(deviation), across.sum(deviation * deviation))
+        sums = across.sum(deviation), across.sum(deviation * deviation)
+        return PivotedSums(_count(view, x, mask), pivot, *sums)
 
     def add(
         self, state: State, tiles: Sequence[tuple[Values, Array | None]], channel: Values
