@@ -19,6 +19,7 @@ from support import (
     operations,
     train,
     train_inputs,
+    with_gradient,
 )
 
 import jbn
@@ -141,8 +142,7 @@ def test_random_shapes_match_reference(seed):
 
 
 def step(inputs, **options):
-    y, pull = jax.vjp(lambda inputs: jbn.batch_norm_train(**inputs, **options)[0], inputs)
-    return y, pull(y)
+    return with_gradient(lambda inputs: jbn.batch_norm_train(**inputs, **options)[0])(inputs)
 
 
 @pytest.mark.parametrize("seed", [*range(8), *(pytest.param(n, marks=spare) for n in range(8, 24))])

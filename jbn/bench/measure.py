@@ -198,7 +198,7 @@ def measure_case(
             timed.append((result, runner))
         except Exception as error:  # One contender's failure should not cost the whole run.
             result.failure = f"{type(error).__name__}: {error}"
-    if timer.time is wall_time:
+    if timed and timer.time is wall_time:
         retime_in_turns(timed)
     return Row(case.name, case.bytes_moved if isinstance(case, Case) else None, results)
 
@@ -206,10 +206,12 @@ def measure_case(
 def retime_in_turns(timed: Sequence[tuple[Result, Runner]]) -> None:
     """Short calls are timed again, in turns, so that a drift in the host's speed reaches all."""
     turn_seconds = CALLS * 1e-6 * sum(result.microseconds or 0 for result, _ in timed)
-    turns = min(MOST_TURNS, int(TURNS_SECONDS / turn_seconds)) if timed else 0
+    turns = min(MOST_TURNS, int(TURNS_SECONDS / turn_seconds))
+    if not turns:
+        return
     times = [[wall_time(runner).microseconds for _, runner in timed] for _ in range(turns)]
-    for (result, _), own in zip(timed, zip(*times, strict=True), strict=False):
-        result.microseconds = statistics.median(own)
+    for index, (result, _) in enumerate(timed):
+        result.microseconds = statistics.median(turn[index] for turn in times)
 
 
 def first_outputs(runner: Runner) -> Mapping[str, Any]:
