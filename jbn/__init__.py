@@ -1,15 +1,25 @@
 """Batch normalization, activations and convolution for JAX: accurate, and fused on Hopper GPUs."""
 
 from jbn import activations, reference, testing
-from jbn.convolution.api import conv, conv_backward_data, conv_backward_weights, conv_transpose
-from jbn.convolution.general import conv_general_dilated
-from jbn.explanation import explain
-from jbn.fusion.api import conv_batch_norm_infer, conv_batch_norm_train, fold_batch_norm
-from jbn.fusion.pooling import max_pool
-from jbn.normalization.api import batch_norm_backward, batch_norm_infer, batch_norm_train, moments
-from jbn.normalization.pending import Pending
-from jbn.normalization.statistics import merge_moments, update_running
-from jbn.results import Gradients, Moments, RunningStats
+from jbn._src.explanation import explain
+from jbn._src.ops.batch_norm.api import (
+    batch_norm_backward,
+    batch_norm_infer,
+    batch_norm_train,
+    moments,
+)
+from jbn._src.ops.batch_norm.statistics import merge_moments, update_running
+from jbn._src.ops.convolution.api import (
+    conv,
+    conv_backward_data,
+    conv_backward_weights,
+    conv_transpose,
+)
+from jbn._src.ops.convolution.general import conv_general_dilated
+from jbn._src.ops.fused.api import conv_batch_norm_infer, conv_batch_norm_train, fold_batch_norm
+from jbn._src.ops.pending import Pending
+from jbn._src.ops.pooling import max_pool
+from jbn._src.results import Gradients, Moments, RunningStats
 
 __version__ = "0.1.0"
 

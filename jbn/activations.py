@@ -16,8 +16,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jbn import checks
-from jbn.autodiff import with_custom_vjp
+from jbn._src import checks
+from jbn._src.autodiff import with_custom_vjp
 
 # Past this |x| the smooth gates are exactly 0 or 1 even in float64; clipping avoids inf * 0.
 _SATURATED = 1e3

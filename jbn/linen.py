@@ -12,13 +12,13 @@ from jax import Array, lax
 from jax.nn.initializers import Initializer
 from jax.typing import DTypeLike
 
-from jbn import checks, layers
+from jbn._src import checks, layers
+from jbn._src.ops.batch_norm.statistics import Variance
+from jbn._src.ops.convolution.arguments import Padding, Sizes
+from jbn._src.ops.convolution.general import conv_general_dilated
+from jbn._src.ops.pending import Pending, finished
+from jbn._src.results import RunningStats
 from jbn.activations import ActivationLike
-from jbn.convolution.arguments import Padding, Sizes
-from jbn.convolution.general import conv_general_dilated
-from jbn.normalization.pending import Pending, finished
-from jbn.normalization.statistics import Variance
-from jbn.results import RunningStats
 
 with layers.importing_flax():
     from flax import linen as nn

@@ -21,8 +21,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from jbn.dispatch import interpret_kernels
-from jbn.results import Moments
+from jbn._src.dispatch import interpret_kernels
+from jbn._src.results import Moments
 
 __all__ = [
     "TOLERANCES",

@@ -11,7 +11,7 @@ import jax
 from support import fused_inputs, normal, train_inputs, with_gradient, with_statistics
 
 import jbn
-from jbn.kernels import hardware
+from jbn._src.mosaic import hardware
 
 
 def norm(shape, axis=-1, dtype="bfloat16", mask=None):

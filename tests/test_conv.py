@@ -18,9 +18,9 @@ from support import (
 
 import jbn
 from jbn import reference
-from jbn.formulas import convolution as formulas
-from jbn.formulas import stem
-from jbn.formulas.geometry import OPERANDS, Geometry
+from jbn._src.steps import convolution as formulas
+from jbn._src.steps import stem
+from jbn._src.steps.geometry import OPERANDS, Geometry
 from jbn.testing import assert_close, assert_matches_reference
 
 slow = partial(pytest.param, marks=pytest.mark.slow)

@@ -10,7 +10,7 @@ from jax import P
 from support import HAS_HOPPER, HAS_KERNELS
 
 import jbn
-from jbn.kernels import hardware
+from jbn._src.mosaic import hardware
 
 needs_kernels = pytest.mark.skipif(not HAS_KERNELS, reason="kernels need jax 0.11.2 or newer")
 X = jax.ShapeDtypeStruct((16, 4, 64), jnp.bfloat16)

@@ -10,8 +10,8 @@ from support import HAS_KERNELS, lowered_for_cuda, normal
 
 import jbn
 from jbn import activations, reference
-from jbn.convolution.arguments import GeometryArguments
-from jbn.fusion.link import Link
+from jbn._src.ops.convolution.arguments import GeometryArguments
+from jbn._src.ops.fused.link import Link
 from jbn.testing import assert_matches_reference, tolerance_for
 
 pytestmark = [

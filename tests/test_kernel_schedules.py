@@ -23,14 +23,15 @@ from support import (
 )
 
 import jbn
-from jbn.formulas import view
+from jbn._src.steps import view
 from jbn.testing import interpret_kernels
 
 if not HAS_KERNELS:
     pytest.skip("kernels need jax 0.11.2 or newer", allow_module_level=True)
 
-from jbn.kernels import hardware, schedule, substitutes, tiling
-from jbn.kernels.tiles import Span
+from jbn._src.mosaic import hardware, substitutes
+from jbn._src.mosaic.norm import schedule, tiling
+from jbn._src.mosaic.tiles import Span
 
 pytestmark = pytest.mark.kernels
 slow, gpu = pytest.mark.slow, pytest.mark.gpu

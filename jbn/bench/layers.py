@@ -9,8 +9,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jbn._src.dispatch import Implementation
 from jbn.bench.case import Arrays
-from jbn.dispatch import Implementation
 
 CPU_BATCH_DIVISOR = 32
 

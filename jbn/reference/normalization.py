@@ -8,9 +8,9 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
+from jbn._src.results import Gradients, Moments, RunningStats
 from jbn.reference.activations import ActivationLike, activate
 from jbn.reference.precision import as_float64
-from jbn.results import Gradients, Moments, RunningStats
 
 Axis = int | Sequence[int]
 Groups = Sequence[Sequence[int]] | None

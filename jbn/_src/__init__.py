@@ -1,0 +1,1 @@
+"""The internals. Nothing here is public, and any of it may move."""

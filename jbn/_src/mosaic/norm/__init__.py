@@ -1,0 +1,1 @@
+"""The kernel that reduces and maps a tensor per channel."""
