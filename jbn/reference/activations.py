@@ -53,7 +53,7 @@ def _formula(activation: Elementwise) -> Elementwise:
             return lambda x: power(shift + scale * x)
         case activations.ClippedRelu(ceiling=ceiling):
             capped = _split(_identity, ceiling, lambda x: jnp.full_like(x, ceiling))
-            return _split(jnp.zeros_like, 0, capped)
+            return _split(lambda x: jnp.full_like(x, min(0, ceiling)), 0, capped)
         case activations.LeakyRelu(slope=slope):
             return _split(lambda x: slope * x, 0, _identity)
         case activations.Elu(alpha=alpha):
