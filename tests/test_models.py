@@ -14,14 +14,13 @@ import jax
 import numpy as np
 import pytest
 import skimage
+from flax_networks import draw_variables, loss_and_gradients, variant
 from huggingface_hub import hf_hub_download
 from PIL import ExifTags, Image
 from safetensors.numpy import load_file
 from support import normal
 
 from jbn import models
-from jbn.bench.networks import draw_variables, loss_and_gradients
-from jbn.bench.unfused import variant
 from jbn.models import photos
 from jbn.testing import assert_close
 
