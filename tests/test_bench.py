@@ -4,7 +4,8 @@ import json
 import math
 import shlex
 import sys
-from functools import partial
+import zlib
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -15,32 +16,28 @@ from safetensors.numpy import save_file
 import jbn
 from jbn import models
 from jbn.activations import NAMES
-from jbn.bench import accuracy, networks, plain
-from jbn.bench.case import Runner
-from jbn.bench.cli import main, make_parser
-from jbn.bench.measure import Result, Row
-from jbn.bench.report import Report
-from jbn.bench.suites import SUITES, width
-from jbn.bench.suites.width.sampling import CPU_LIMITS, GPU_LIMITS, Limits, sample
-from jbn.bench.timers import (
-    CALLS,
-    TIMERS,
-    IncompleteTraceError,
-    Launch,
-    Timer,
-    kernel_time,
-    mean_call,
-)
+from jbn.bench import accuracy, timers
+from jbn.bench.cli import main
+from jbn.bench.layers import inputs, plain, width
+from jbn.bench.layers.layer import Conv, Layer
+from jbn.bench.layers.trial import relative_errors
+from jbn.bench.layers.width import CPU_LIMITS, GPU_LIMITS, Limits, sample
+from jbn.bench.networks import workload
+from jbn.bench.networks.trial import NetworkTrial
+from jbn.bench.report import Report, Result, Row
+from jbn.bench.suites import SUITES
+from jbn.bench.timers import CALLS, IncompleteTraceError, Launch, Runner, gpu_time, mean_call
 from jbn.testing import TOLERANCES
 
 
 @pytest.fixture
-def bench(tmp_path):
+def bench(tmp_path, monkeypatch):
     """Runs a command line; gives its exit status and its JSON."""
+    monkeypatch.setattr("jbn.bench.measure.MOST_TURNS", 1)
 
     def run(command):
         path = tmp_path / "results.json"
-        status = main([*shlex.split(command), "--timer", "wall", "--json", str(path)])
+        status = main([*shlex.split(command), "--wall", "--json", str(path)])
         return status, json.loads(path.read_text())
 
     return run
@@ -119,34 +116,39 @@ def test_an_eager_contender_is_called_on_arrays(bench, monkeypatch):
     assert not any(isinstance(x, jax.core.Tracer) for x in calls)
 
 
-def width_names(*arguments):
-    return [case.name for case in width.cases(make_parser().parse_args(["width", *arguments]))]
-
-
 def test_the_width_suite_follows_its_seed():
-    assert width_names() == width_names("--seed", "0") != width_names("--seed", "1")
+    assert width.cases() == width.cases(seed=0) != width.cases(seed=1)
+
+
+def test_the_documented_seed_keeps_its_cases():
+    names = [layer.name for layer in sample(0, GPU_LIMITS)]
+    assert (
+        names[38] == "39: conv, function, 50x7x7x1000 to 384 3x3 dilation 4 bfloat16 y,dx,dkernel"
+    )
+    assert zlib.crc32("\n".join(names).encode()) == 0xE3A53082
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_every_seed_is_wide_and_within_its_limits(seed):
     on_cpu, on_gpu = (list(sample(seed, limits)) for limits in (CPU_LIMITS, GPU_LIMITS))
-    assert [traits for traits, _ in on_cpu] == [traits for traits, _ in on_gpu]
+    for name in ("prefix", "dtype", "activation", "rank", "layout", "residual", "masked", "copies"):
+        assert [getattr(it, name) for it in on_cpu] == [getattr(it, name) for it in on_gpu]
     for drawn, limits in ((on_cpu, CPU_LIMITS), (on_gpu, GPU_LIMITS)):
-        sizes = [t.copies * math.prod(getattr(layer, "conv", layer).shape) for t, layer in drawn]
+        sizes = [layer.copies * math.prod(layer.shape) for layer in drawn]
         assert limits.elements / 4 < max(sizes) <= limits.elements
-    names = [width.case(1, *drawn).name for drawn in on_gpu]
+    names = [layer.name for layer in on_gpu]
     words = {word.strip(",") for name in names for word in name.split()}
     assert words >= {
         *("function", "vmap", "batches", "linen", "nnx", "fused", "training", "inference"),
         *("NC", "NWC", "NHWC", "NCHW", "NDHWC", "axis", "masked", "+res"),
         *("dilation", "groups", "transposed", *TOLERANCES),
     }
-    assert any(traits.kind == "conv transpose" and traits.rank == 3 for traits, _ in on_gpu)
+    assert any("transposed" in layer.name and layer.rank == 3 for layer in on_gpu)
 
 
 def test_sixty_cases_are_left_without_nnx(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "flax.nnx", None)
-    names = width_names()
+    names = [layer.name for layer in width.cases()]
     assert len(names) >= 60
     assert not any("nnx" in name for name in names)
     assert "NNX cases are left out" in capsys.readouterr().err
@@ -161,12 +163,10 @@ def test_sixty_cases_are_left_without_nnx(monkeypatch, capsys):
     ],
 )
 def test_a_width_case_is_checked_in_its_own_type(bench, monkeypatch, kind, route, dtype):
-    if route == "nnx" and not width.has_nnx():
+    if route == "nnx" and not any(layer.route == "nnx" for layer in width.cases()):
         pytest.skip("flax.nnx cannot be imported on this JAX")
     drawn = sample(0, Limits(2**15, 2**21))
-    chosen = next(
-        (t, layer) for t, layer in drawn if (t.kind, t.route, t.dtype) == (kind, route, dtype)
-    )
+    chosen = next(it for it in drawn if f"{kind}, {route}" in it.prefix and it.dtype == dtype)
     monkeypatch.setattr(width, "sample", lambda seed, limits: [chosen])
     status, report = bench("width")
     assert status == 0
@@ -186,7 +186,7 @@ class TinyNetwork(models.Network):
 @pytest.fixture
 def tiny_network(monkeypatch):
     """Stands in for ResNet-50, which takes a minute to compile."""
-    monkeypatch.setitem(networks.MODELS, "ResNet-50", (TinyNetwork, "tiny"))
+    monkeypatch.setitem(workload.MODELS, "ResNet-50", (TinyNetwork, "tiny"))
 
 
 @pytest.mark.slow
@@ -197,32 +197,72 @@ def tiny_network(monkeypatch):
         ("inference", ["jbn", "jbn-import", "jbn-layers"], {"logits"}),
     ],
 )
-def test_networks(bench, tiny_network, monkeypatch, capsys, mode, names, outputs):
-    profiler = Timer("a recorded trace", partial(kernel_time, lambda run: launches()))
-    monkeypatch.setitem(TIMERS, "wall", profiler)
+def test_networks(bench, tiny_network, mode, names, outputs):
     status, report = bench(
-        f"networks --shape 4,16,16,3 --case '50 {mode}' --kernels --contenders {','.join(names)}"
+        f"networks --shape 4,16,16,3 --case '50 {mode}' --contenders {','.join(names)}"
     )
     assert status == 0
     (case,) = report["cases"]
     assert list(case["results"]) == names
     for result in case["results"].values():
         assert set(result["errors"]) == outputs
+        assert min(result[k] for k in ("microseconds", "temporary_bytes", "compile_seconds")) > 0
+
+
+@pytest.mark.slow
+def test_networks_are_compiled_then_timed_then_profiled(
+    tiny_network, monkeypatch, capsys, tmp_path
+):
+    events = []
+
+    def recording(event, function):
+        def record(*args, **options):
+            result = function(*args, **options)
+            events.append(event)
+            return result
+
+        return record
+
+    def repeat(sample, repeat, number):
+        return [CALLS * 0.001] * repeat
+
+    compile_ = jax.stages.Lowered.compile
+    monkeypatch.setattr(jax.stages.Lowered, "compile", recording("compile", compile_))
+    monkeypatch.setattr(timers.timeit, "repeat", recording("wall", repeat))
+    monkeypatch.setattr(timers, "trace", recording("profile", lambda runner: launches()))
+    monkeypatch.setattr("jbn.bench.cli.has_gpu", lambda: True)
+    command = "networks --shape 4,16,16,3 --case ResNet --contenders jbn,flax --kernels --json"
+    path = tmp_path / "results.json"
+    assert main([*command.split(), str(path)]) == 0
+    assert events == ["compile"] * 4 + ["wall"] * 4 + ["profile"] * 4
+    training, inference = json.loads(path.read_text())["cases"]
+    for result in (*training["results"].values(), *inference["results"].values()):
+        assert (result["microseconds"], result["gpu_microseconds"]) == (pytest.approx(1000), 14)
         assert result["kernels"] == [["sum", 2], ["copy", 5], ["sum", 7]]
-        assert (
-            min(result[k] for k in ("wall_microseconds", "temporary_bytes", "compile_seconds")) > 0
-        )
     printed = capsys.readouterr()
     assert "temporary MiB" in printed.out
     assert "5.0  copy" in printed.err
 
 
 @pytest.mark.slow
-def test_a_wrong_network_is_not_timed(bench, tiny_network, monkeypatch):
-    def without_residual(*args, residual, **options):
-        return jbn.conv_batch_norm_infer(*args, **options)
+def test_a_training_step_donates_its_variables(tiny_network):
+    case = workload.Workload("ResNet-50", training=True, shape=(4, 16, 16, 3))
+    with ThreadPoolExecutor(1) as pool:
+        (call,) = NetworkTrial(case, pool).prepare("flax")([case.inputs()]).calls
+    first, _ = call()[1], call()
+    assert all(x.is_deleted() for x in jax.tree.leaves(first["params"]))
 
-    monkeypatch.setattr("jbn.layers.conv_batch_norm_infer", without_residual)
+
+class WrongNetwork(models.Network):
+    def features(self, images, layer):
+        x = layer(16, 3, defer=False, name="conv1")(images)
+        residual = None if self.layer is jbn.linen.ConvBatchNorm else x
+        return layer(16, 1, defer=False, name="conv2")(x, residual=residual)
+
+
+@pytest.mark.slow
+def test_a_wrong_network_is_not_timed(bench, monkeypatch):
+    monkeypatch.setitem(workload.MODELS, "ResNet-50", (WrongNetwork, "tiny"))
     status, report = bench("networks --shape 4,16,16,3 --case '50 inference' --contenders jbn")
     assert status == 1
     assert "logits has a relative error" in report["cases"][0]["results"]["jbn"]["failure"]
@@ -233,7 +273,7 @@ def check_accuracy(tiny_network, tmp_path):
     def run(*command):
         path = tmp_path / "findings.json"
         sizes = ["--network", "ResNet-50", "--batch", "8", "--side", "16"]
-        status = accuracy.main([*command, *sizes, "--json", str(path)])
+        status = main(["accuracy", *command, *sizes, "--json", str(path)])
         return status, json.loads(path.read_text())["networks"]["ResNet-50"]
 
     return run
@@ -255,7 +295,7 @@ def test_weights_from_a_folder_are_compared_with_float32(check_accuracy, tmp_pat
     with pytest.raises(SystemExit, match="2"):
         check_accuracy("pretrained", str(tmp_path))
     assert "tiny.safetensors" in capsys.readouterr().err
-    weights = models.to_torch(networks.draw_variables(TinyNetwork()))
+    weights = models.to_torch(workload.draw_variables(TinyNetwork()))
     save_file(weights, tmp_path / "tiny.safetensors")
     status, found = check_accuracy("pretrained", str(tmp_path))
     assert status == 0
@@ -282,7 +322,7 @@ def refuse(y):
 )
 def test_a_wrong_result_is_not_timed(bench, monkeypatch, capsys, spoil, failure):
     infer = jbn.batch_norm_infer
-    monkeypatch.setattr(jbn, "batch_norm_infer", lambda **inputs: spoil(infer(**inputs)))
+    monkeypatch.setattr(jbn, "batch_norm_infer", lambda x, **rest: spoil(infer(x, **rest)))
     status, report = bench("inference --shape 16,4 --dtype float32")
     assert status == 1
     results = report["cases"][0]["results"]
@@ -293,32 +333,72 @@ def test_a_wrong_result_is_not_timed(bench, monkeypatch, capsys, spoil, failure)
     assert report["comparisons"] == []
 
 
+@pytest.mark.parametrize("layer", ["1,4", "2,3 --dtype float32 --activation identity"])
+@pytest.mark.quick(0)
+def test_a_gradient_that_cancels_passes(bench, layer):
+    status, report = bench(f"--shape {layer} --contenders jbn,flax")
+    assert status == 0
+    assert all(it["microseconds"] > 0 for it in report["cases"][0]["results"].values())
+
+
+@pytest.mark.slow
+def test_a_gradient_that_should_cancel_and_does_not_is_caught(bench, monkeypatch):
+    def with_fixed_statistics(x, **options):
+        mean, var = jax.lax.stop_gradient((x.mean(0), x.var(0)))
+        return jbn.batch_norm_infer(x, mean, var, **options), None
+
+    monkeypatch.setattr(jbn, "batch_norm_train", with_fixed_statistics)
+    status, report = bench("--shape 1,4 --activation identity --dtype float32 --contenders jbn")
+    assert status == 1
+    assert "dx has a relative error" in report["cases"][0]["results"]["jbn"]["failure"]
+
+
+@pytest.mark.parametrize(
+    ("layer", "output", "terms"),
+    [
+        (Layer((1, 4), norm="training"), "dx", (4 / plain.EPSILON) ** 0.5),
+        (Layer((9, 1), norm="training"), "dbias", 3),
+        (Layer((1, 2, 2, 1), Conv(1, 3)), "dkernel", 6),
+    ],
+)
+def test_only_an_output_that_cancels_is_measured_against_its_terms(layer, output, terms):
+    def error(actual, expected):
+        found = {output: jnp.array([actual])}, {output: jnp.array([expected])}
+        return jax.jit(relative_errors, static_argnums=0)(layer, np.ones(layer.shape), *found)[
+            output
+        ]
+
+    assert error(1e-3 * terms, 0.0) == pytest.approx(8e-3)
+    assert error(0.202 * terms, 0.2 * terms) == pytest.approx(0.01, rel=1e-3)
+
+
 @pytest.mark.parametrize(
     ("command", "message"),
     [
-        ("--shape 8x8", "expected integers and commas"),
+        ("--shape 8x8", "invalid integers value"),
         ("--shape 8", "two or more positive sizes"),
         ("--shape 8,0", "two or more positive sizes"),
         ("--shape 8,8 --axis 2", "expected axes from -2 to 1"),
         ("--shape 8,8 --axis 0,1", "not all 2"),
         ("--shape 8,8,8 --axis 2,-1", "distinct axes"),
         ("--residual", "need --shape"),
-        ("activations --shape 8,8 --residual", "do not apply"),
+        ("activations --shape 8,8 --residual", "unrecognized arguments: --residual"),
         ("convolution --shape 2,8,8,4", "needs --shape N,H,W,C and --filter"),
         ("convolution --shape 2,8,8,4 --filter 6,3,1,4", "groups must divide 4 and 6"),
         ("convolution --shape 2,8,8,4 --filter 6,3 --activation elu", "needs --residual"),
-        ("convolution --axis 1", "does not apply"),
+        ("convolution --axis 1", "unrecognized arguments: --axis"),
         ("networks --shape 8,32,32", "expected positive sizes N,H,W,3"),
-        ("networks --residual", "do not apply to networks"),
-        ("--filter 6,3", "describes a convolution"),
-        ("--seed 1", "draws the width suite's cases"),
-        ("networks --eager", "applies to layers"),
-        ("width --dtype float32", "draws its own layers"),
+        ("networks --residual", "unrecognized arguments: --residual"),
+        ("--filter 6,3", "unrecognized arguments: --filter"),
+        ("--seed 1", "unrecognized arguments: --seed"),
+        ("networks --eager", "unrecognized arguments: --eager"),
+        ("width --dtype float32", "unrecognized arguments: --dtype"),
         ("--dtype int8", "--dtype"),
         ("--activation swoosh", "--activation"),
         ("--case 13x13", "is in none of these names"),
         ("inference --contenders flax", "expected some of jbn,"),
-        ("--jobs 0", "positive integer"),
+        ("--jobs 0", "invalid positive_integer value"),
+        ("accuracy training --side 301", "at most 300"),
         ("--contenders jbn --json {missing}/results.json", "results.json"),
     ],
 )
@@ -339,8 +419,7 @@ def test_bad_arguments(capsys, tmp_path, command, message):
     ],
 )
 def test_the_standard_cases(suite, count):
-    options = make_parser().parse_args([suite])
-    assert len({case.name for case in SUITES[suite].cases(options)}) == count
+    assert len({case.name for case in SUITES[suite].cases()}) == count
 
 
 def test_the_plain_activations_are_jbns():
@@ -355,8 +434,8 @@ def test_the_plain_activations_are_jbns():
 
 def test_only_gradients_beside_a_kink_go_unchecked():
     z = jnp.array([-1, -0.01, 0.01, 1, 5.99, 7])
-    np.testing.assert_array_equal(plain.silence_kinks(jnp.ones(6), z, "relu6"), [1, 0, 0, 1, 0, 1])
-    np.testing.assert_array_equal(plain.silence_kinks(jnp.ones(6), z, "gelu"), np.ones(6))
+    np.testing.assert_array_equal(inputs.silence_kinks(jnp.ones(6), z, "relu6"), [1, 0, 0, 1, 0, 1])
+    np.testing.assert_array_equal(inputs.silence_kinks(jnp.ones(6), z, "gelu"), np.ones(6))
 
 
 def launches():
@@ -375,10 +454,10 @@ def test_gpu_time_is_the_sum_of_a_mean_calls_launches():
 @pytest.mark.parametrize(
     ("trace", "message"), [([], "no GPU kernels"), (launches()[1:], "31 launches of sum")]
 )
-def test_an_incomplete_trace_gives_no_time(trace, message):
-    runner = Runner([dict], jax.block_until_ready, dict)
+def test_an_incomplete_trace_gives_no_time(monkeypatch, trace, message):
+    monkeypatch.setattr(timers, "trace", lambda runner: trace)
     with pytest.raises(IncompleteTraceError, match=message):
-        kernel_time(lambda run: trace, runner)
+        gpu_time(Runner([dict]))
 
 
 def test_a_few_stray_launches_do_not_spoil_a_long_trace():
@@ -392,9 +471,12 @@ def test_a_few_stray_launches_do_not_spoil_a_long_trace():
 def test_comparisons_are_with_each_cases_fastest_peer():
     names = ["jbn", "flax", "torch"]
     times = {"a": (1, 8, 9), "b": (2, 16, 4), "c": (1, 1, None)}
-    rows = [Row(c, 10**6, dict(zip(names, map(Result, t), strict=True))) for c, t in times.items()]
-    report = Report(SUITES["training"], "", names, "", copy_bytes_per_second=2e12, rows=rows)
+    rows = [
+        Row(c, 10**6, dict(zip(names, (Result(it and float(it)) for it in t), strict=True)))
+        for c, t in times.items()
+    ]
+    report = Report("", "", names, "", 2e12, {row.case: row for row in rows})
     flax, _, fastest = report.comparisons()
     assert flax == ("jbn", "flax", 3, pytest.approx(4), 1, "c")
     assert fastest == ("jbn", "fastest peer", 2, pytest.approx(4), 2, "b")
-    assert report.share_of_copy_speed(rows[1], "jbn") == pytest.approx(0.25)
+    assert report.times(rows[1])["of copy speed"] == "25%"

@@ -1,5 +1,5 @@
-"""jbn timed beside its peers. `python -m jbn.bench --help` lists the options.
+"""jbn timed beside its peers. `python -m jbn.bench --help` lists the suites.
 
-A suite (`suites/`) is a list of cases (`case.py`). `measure.py` checks each contender of a case
-against a reference and then times it (`timers.py`); `report.py` shows the results.
+A suite (`suites.py`) is a list of cases: `layers` or whole `networks`. `measure.py` checks each
+contender of a case and then times it (`timers.py`), and `report.py` shows the results.
 """

@@ -1,30 +1,46 @@
-"""How long a call takes: the sum of its kernels on a GPU, wall time anywhere else."""
+"""How long a call takes, in microseconds: by the wall clock, or as the sum of its GPU kernels."""
 
+import contextlib
 import itertools
 import statistics
 import tempfile
 import time
 import timeit
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
-
-from jbn.bench.case import Runner
+import jax.numpy as jnp
 
 CALLS = 16
+LOOPS = 3
 TRACE_ATTEMPTS = 3
 TRACE_MARGIN_SECONDS = 0.02
 STRAY_SHARE = 0.005
 """The share of a trace's time that missing or extra launches may have, among thousands."""
-LOOPS = 3
+
+
+class Runner(NamedTuple):
+    """A contender that is bound to its inputs."""
+
+    calls: Sequence[Callable[[], Any]]
+    """One for each set of inputs. A call may return before the device has finished."""
+    wait: Callable[[Any], object] = jax.block_until_ready
+    outputs: Callable[[Any], Mapping[str, Any]] = dict
+    """Turns a call's result into arrays like the reference's. Never timed."""
+    compile_seconds: float | None = None
+    """From tracing to the end of the first call."""
+    temporary_bytes: int | None = None
+
+    def first_outputs(self) -> Mapping[str, Any]:
+        return self.outputs(self.calls[0]())
 
 
 class Launch(NamedTuple):
-    """A kernel, memory copy or memset on the GPU. Times are in microseconds."""
+    """A kernel, memory copy or memset on the GPU."""
 
     start: float
     name: str
@@ -37,62 +53,43 @@ class Timing(NamedTuple):
     """The name and mean microseconds of each launch of a call, in order."""
 
 
-class Timer(NamedTuple):
-    description: str
-    time: Callable[[Runner], Timing]
+Timer = Callable[[Runner], Timing]
 
 
 class IncompleteTraceError(RuntimeError):
     """A profiler missed launches, so their sum would flatter the contender."""
 
 
-def rotation(runner: Runner) -> Iterator[Callable[[], Any]]:
-    return itertools.islice(itertools.cycle(runner.calls), CALLS)
-
-
-def run_all(runner: Runner) -> None:
-    for call in rotation(runner):
+def run(runner: Runner, calls: Iterator[Callable[[], Any]], count: int = CALLS) -> None:
+    for call in itertools.islice(calls, count):
         result = call()
     runner.wait(result)
 
 
-def wall_time(runner: Runner) -> Timing:
-    runner.wait(runner.calls[-1]())
-    seconds = []
-    for call in rotation(runner):
-        start = time.perf_counter()
-        runner.wait(call())
-        seconds.append(time.perf_counter() - start)
-    return Timing(1e6 * statistics.median(seconds))
+def wall_time(runner: Runner, calls_per_wait: int = 1, repeats: int = CALLS) -> Timing:
+    sample = partial(run, runner, itertools.cycle(runner.calls), calls_per_wait)
+    sample()
+    seconds = timeit.repeat(sample, repeat=repeats, number=1)
+    return Timing(1e6 * statistics.median(seconds) / calls_per_wait)
 
 
-def loop_time(runner: Runner) -> float:
-    """Wall microseconds a call when none waits for the one before, as in a training loop."""
-    run_all(runner)
-    seconds = timeit.repeat(partial(run_all, runner), repeat=LOOPS, number=1)
-    return 1e6 * statistics.median(seconds) / CALLS
+loop_time = partial(wall_time, calls_per_wait=CALLS, repeats=LOOPS)
+"""As in a training loop, where no call waits for the one before."""
 
 
-def kernel_time(trace: Callable[[Callable[[], None]], list[Launch]], runner: Runner) -> Timing:
-    def run_with_margins() -> None:
-        # Profilers drop what seems to lie outside their window, and the GPU's clock drifts.
-        time.sleep(TRACE_MARGIN_SECONDS)
-        run_all(runner)
-        time.sleep(TRACE_MARGIN_SECONDS)
-
-    run_all(runner)
+def gpu_time(runner: Runner) -> Timing:
+    """Runs the profiler, after which this process launches kernels more slowly."""
+    run(runner, itertools.cycle(runner.calls))
     for _ in range(TRACE_ATTEMPTS - 1):
-        try:
-            return mean_call(trace(run_with_margins))
-        except IncompleteTraceError:
-            continue
-    return mean_call(trace(run_with_margins))
+        with contextlib.suppress(IncompleteTraceError):
+            return mean_call(trace(runner))
+    return mean_call(trace(runner))
 
 
 def mean_call(launches: Sequence[Launch]) -> Timing:
     """Averages the launches of `CALLS` equal calls. A call may launch one kernel several times."""
     if not launches:
-        raise IncompleteTraceError("the profiler saw no GPU kernels; try another --timer")
+        raise IncompleteTraceError("the profiler saw no GPU kernels; try --wall")
     by_name = defaultdict(list)
     for launch in sorted(launches):
         by_name[launch.name].append(launch)
@@ -115,13 +112,17 @@ def mean_call(launches: Sequence[Launch]) -> Timing:
     return Timing(sum(duration for _, duration in kernels), kernels)
 
 
-def jax_trace(run: Callable[[], None]) -> list[Launch]:
+def trace(runner: Runner) -> list[Launch]:
+    """Reads CUPTI, which sees the whole process, and so PyTorch's launches too."""
     options = jax.profiler.ProfileOptions()
     options.python_tracer_level = 0
     options.enable_hlo_proto = False
     with tempfile.TemporaryDirectory() as directory:
         with jax.profiler.trace(directory, profiler_options=options):
-            run()
+            # Profilers drop what seems to lie outside their window, and the GPU's clock drifts.
+            time.sleep(TRACE_MARGIN_SECONDS)
+            run(runner, itertools.cycle(runner.calls))
+            time.sleep(TRACE_MARGIN_SECONDS)
         (path,) = Path(directory).rglob("*.xplane.pb")
         profile = jax.profiler.ProfileData.from_file(str(path))
         return [
@@ -134,23 +135,16 @@ def jax_trace(run: Callable[[], None]) -> list[Launch]:
         ]
 
 
-def torch_trace(run: Callable[[], None]) -> list[Launch]:
-    import torch
-
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        run()
-    return [
-        Launch(event.time_range.start, event.name, event.time_range.elapsed_us())
-        for event in profile.events()
-        if event.device_type == torch.autograd.DeviceType.CUDA and not event.is_user_annotation
-    ]
+def copy_speed(timer: Timer) -> float:
+    """Bytes read and written per second by a copy on the device."""
+    # Far beyond a GPU's cache. On a CPU, the cases' own size: more would time page faults.
+    source = jnp.arange(2**20 if jax.default_backend() == "cpu" else 2**27, dtype=jnp.uint32)
+    runner = Runner([partial(jax.jit(jnp.copy), source)])
+    return 2 * source.nbytes / (timer(runner).microseconds * 1e-6)
 
 
-_KERNEL_TIME = f"GPU time of all kernels and copies, mean of {CALLS} calls"
-
-# Both profilers read CUPTI, which sees the whole process but allows one reader: a run uses one.
-TIMERS = {
-    "wall": Timer(f"wall time, median of {CALLS} calls, repeated in turns if short", wall_time),
-    "jax": Timer(f"{_KERNEL_TIME} (jax.profiler)", partial(kernel_time, jax_trace)),
-    "torch": Timer(f"{_KERNEL_TIME} (torch.profiler)", partial(kernel_time, torch_trace)),
+DESCRIPTIONS: dict[Timer, str] = {
+    wall_time: f"wall time, median of {CALLS} calls, repeated in turns if short",
+    loop_time: f"wall time of a call, in the median of {LOOPS} loops of {CALLS}",
+    gpu_time: f"GPU time of all kernels and copies, mean of {CALLS} calls",
 }

@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +12,7 @@ import optax
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from jbn import models
-from jbn.bench.unfused import variant
+from jbn.bench.networks.unfused import variant
 
 MODELS: dict[str, tuple[type[models.Network], str]] = {
     "ResNet-18": (models.ResNet18, "resnet18"),
@@ -49,14 +48,26 @@ class Workload:
         """`variables`, `images` and `labels`, in NumPy: the same for every contender."""
         return {"variables": draw_variables(self.model), **draw_batch(self.shape, self.dtype)}
 
-    def outputs(self, logits: Any, state: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-        """What is checked of a first call, given the variables after it as a state dict."""
+    def step(
+        self, contender: str, variables: Variables, images: jax.Array, labels: jax.Array
+    ) -> tuple[Any, Variables]:
+        """The logits and, in training, the variables after one step of plain SGD."""
+        model = variant(self.model, contender)
+        if not self.training:
+            return model.apply(variables, images, train=False), {}
+        (_, (logits, state)), gradients = loss_and_gradients(model, variables, images, labels)
+        params = jax.tree.map(lambda p, g: p - LEARNING_RATE * g, variables["params"], gradients)
+        return logits, state | {"params": params}
+
+    def outputs(self, stepped: tuple[Any, Variables]) -> dict[str, np.ndarray]:
+        """What is checked of a first step."""
+        logits, after = jax.device_get(stepped)
         outputs = {"logits": np.asarray(logits, np.float32)}
         if self.training:
-            before = models.to_torch(draw_variables(self.model))
-            for output, ending in (("running_means", "mean"), ("update", ("weight", "bias"))):
-                names = [name for name in before if name.endswith(ending)]
-                outputs[output] = np.concatenate([(state[n] - before[n]).ravel() for n in names])
+            old, new = flatten_dict(draw_variables(self.model)), flatten_dict(after)
+            for output, part in (("running_means", "mean"), ("update", "params")):
+                changes = [(new[path] - old[path]).ravel() for path in old if part in path]
+                outputs[output] = np.concatenate(changes)
         return outputs
 
 
@@ -108,12 +119,3 @@ def loss_and_gradients(
         return optax.softmax_cross_entropy_with_integer_labels(wide, labels).mean(), (logits, state)
 
     return jax.value_and_grad(loss, has_aux=True)(variables["params"])
-
-
-def train_step(
-    model: models.Network, variables: Variables, images: jax.Array, labels: jax.Array
-) -> tuple[jax.Array, Variables]:
-    """The logits, and the variables after one step of plain SGD."""
-    (_, (logits, state)), gradients = loss_and_gradients(model, variables, images, labels)
-    params = jax.tree.map(lambda p, g: p - LEARNING_RATE * g, variables["params"], gradients)
-    return logits, state | {"params": params}

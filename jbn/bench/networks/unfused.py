@@ -1,39 +1,32 @@
 """`jbn.models`' architectures on a separate `Conv` and `BatchNorm`, with the same variables."""
 
 from functools import partial
-from types import ModuleType
 from typing import Any
 
 import flax.linen as nn
 from jax import Array
 
 import jbn.linen
-from jbn.bench.plain import ACTIVATIONS
+from jbn.bench.layers.plain import ACTIVATIONS
 from jbn.models import Network
-
-VARIANTS: dict[str, dict[str, Any]] = {
-    "flax": {"library": nn},
-    "jbn-import": {"library": jbn.linen},
-    "jbn-layers": {"library": jbn.linen, "norm_finishes": True},
-}
 
 
 class ConvThenBatchNorm(jbn.linen.ConvBatchNorm):
     """Takes the models' arguments of `ConvBatchNorm`, and never defers.
 
-    Attributes:
-        library: Where `Conv` and `BatchNorm` come from.
-        norm_finishes: Pass the activation and the residual to `BatchNorm`.
+    "flax" is built from Flax's layers and "jbn-import" from jbn's. "jbn-layers" also passes the
+    activation and the residual to `BatchNorm`.
     """
 
-    library: ModuleType = nn
-    norm_finishes: bool = False
+    contender: str = "flax"
 
     @nn.compact
     def __call__(  # type: ignore[override]
         self, x: Array, *, residual: Array | None = None, return_input: bool = False
     ) -> Any:
-        conv = self.library.Conv(
+        library: Any = nn if self.contender == "flax" else jbn.linen
+        norm_finishes = self.contender == "jbn-layers"
+        conv = library.Conv(
             self.features,
             self.kernel_size,
             self.strides,
@@ -42,16 +35,16 @@ class ConvThenBatchNorm(jbn.linen.ConvBatchNorm):
             use_bias=False,
             dtype=self.dtype,
         )
-        norm = self.library.BatchNorm(
+        norm = library.BatchNorm(
             self.use_running_average,
             momentum=self.momentum,
             dtype=self.dtype,
             axis_name=self.axis_name,
-            **{"activation": self.activation} if self.norm_finishes else {},
+            **{"activation": self.activation} if norm_finishes else {},
         )
         nn.share_scope(self, conv)
         nn.share_scope(self, norm)
-        if self.norm_finishes:
+        if norm_finishes:
             y = norm(conv(x), residual=residual)
         else:
             y = norm(conv(x))
@@ -65,7 +58,7 @@ def flax_max_pool(x: Array, window: int, *, stride: int, padding: int) -> Array:
 
 
 def variant(model: Network, name: str) -> Network:
-    """`model` as it is for "jbn", or else built from the layers that `VARIANTS` names."""
+    """`model` as it is for "jbn", or else built from separate layers."""
     if name == "jbn":
         return model
-    return model.clone(layer=partial(ConvThenBatchNorm, **VARIANTS[name]), pool=flax_max_pool)
+    return model.clone(layer=partial(ConvThenBatchNorm, contender=name), pool=flax_max_pool)

@@ -1,0 +1,1 @@
+"""Single layers: checked against float64, and timed by their kernels."""

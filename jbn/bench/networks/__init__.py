@@ -1,0 +1,1 @@
+"""Whole networks: checked against plain Flax, and timed by the wall clock."""
