@@ -73,6 +73,7 @@ def test_groups_of_a_named_axis_against_numpy(x64):
     [
         *((name, getattr(jax.nn, name)) for name in activations.NAMES if hasattr(jax.nn, name)),
         ("abs", jnp.abs),
+        (activations.ClippedRelu(-1), lambda x: jnp.minimum(jnp.maximum(x, 0), -1)),
         (activations.Gelu(approximate=False), partial(jax.nn.gelu, approximate=False)),
         (activations.Tanh(0.5, 3), lambda x: 3 * jnp.tanh(x / 2)),
         (activations.Power(1, 2, 3), lambda x: jnp.maximum(1 + 2 * x, 0) ** 3),

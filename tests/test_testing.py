@@ -1,5 +1,7 @@
 """jbn.testing must fail when it should."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,7 +9,7 @@ import pytest
 from support import normal
 
 import jbn
-from jbn import reference
+from jbn import activations, reference
 from jbn.testing import assert_close, assert_matches_reference, relative_error, tolerance_for
 
 
@@ -77,6 +79,34 @@ def test_a_wrong_gradient_is_caught():
     assert_matches_reference(forgets_the_statistics, expected, normal((9, 2)), gradients=False)
     with pytest.raises(AssertionError, match=r"gradient of args\[0\]"):
         assert_matches_reference(forgets_the_statistics, expected, normal((9, 2)))
+
+
+def sine(self, x):
+    return jnp.sin(x)
+
+
+def check_subclass(base, **methods):
+    activation = type("Own", (base,), methods)()
+    assert_matches_reference(activation, partial(reference.activate, activation), normal(20))
+
+
+@pytest.mark.parametrize(
+    ("base", "methods"),
+    [
+        (activations.Activation, {"value": sine, "pull": lambda self, dy, x: 7 * dy}),
+        (activations.Relu, {"value": sine}),
+        (activations.Silu, {"pull": lambda self, dy, x: dy}),
+        (activations.Relu, {"gate": lambda self, x: x > 1}),
+    ],
+    ids=["own", "value", "pull", "gate"],
+)
+def test_a_subclass_with_a_wrong_derivative_is_caught(base, methods):
+    with pytest.raises(AssertionError, match=r"^gradient of args\[0\]"):
+        check_subclass(base, **methods)
+
+
+def test_a_subclass_is_held_to_its_own_value():
+    check_subclass(activations.Relu, value=sine, pull=lambda self, dy, x: dy * jnp.cos(x))
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float64"])

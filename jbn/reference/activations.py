@@ -16,6 +16,7 @@ ActivationLike = activations.Activation | str | Elementwise | None
 
 # Beyond this, every gate below is exactly 0 or 1 in float64.
 _SATURATED = 1000.0
+_BUILT_IN = frozenset(map(type, activations.NAMES.values()))
 
 
 def activate(activation: ActivationLike, x: ArrayLike) -> jax.Array:
@@ -23,7 +24,8 @@ def activate(activation: ActivationLike, x: ArrayLike) -> jax.Array:
 
     Args:
         activation: An instance from `jbn.activations`, its name, None for the identity, or any
-            other elementwise function, which is called as it is.
+            other elementwise function, which is called as it is. Of a subclass, only `value` is
+            used, so that its hand-written derivative can be checked.
         x: The input.
     """
     x = as_float64(x)
@@ -36,6 +38,8 @@ def activate(activation: ActivationLike, x: ArrayLike) -> jax.Array:
 
 def _formula(activation: Elementwise) -> Elementwise:
     match activation:
+        case activations.Activation() if type(activation) not in _BUILT_IN:
+            return activation.value
         case activations.Identity():
             return _identity
         case activations.Sigmoid():
