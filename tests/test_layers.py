@@ -10,49 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import linen as nn
+from layer_support import MAKERS, linen_layer, needs_nnx, nnx
 from support import SAMPLE, SAMPLE_NORMALIZED, normal
 
 import jbn
 import jbn.linen
+from jbn.testing import assert_close
 
-try:
-    from flax import nnx
-except (ImportError, AttributeError):  # Some releases of NNX lag behind the newest JAX.
-    nnx = None
-else:
-    import jbn.nnx
-
-needs_nnx = pytest.mark.skipif(nnx is None, reason="flax.nnx cannot be imported on this JAX")
 slow = pytest.mark.slow
 RANDOM = nn.initializers.normal(1.0)
 IMAGE = (4, 6, 5, 6)
-
-
-def linen_layer(library, name, x, **options):
-    """Returns a layer's variables, and `apply(variables, x) -> (y, variables)`."""
-    if "BatchNorm" in name:
-        options.setdefault("use_running_average", False)
-    layer = getattr(jbn.linen if library is jbn else nn, name)(**options)
-
-    def apply(variables, x, **call):
-        y, changed = layer.apply(variables, x, mutable="batch_stats", **call)
-        return y, variables | changed
-
-    return jax.jit(layer.init)(jax.random.key(0), x), apply
-
-
-def nnx_layer(library, name, x, **options):
-    sizes = [x.shape[options.get("axis", -1)]]
-    if "Conv" in name:
-        sizes.append(options.pop("features"))
-    layer = getattr(jbn.nnx if library is jbn else nnx, name)(*sizes, **options, rngs=nnx.Rngs(0))
-    graph, state = nnx.split(layer)
-
-    def apply(state, x, **call):
-        layer = nnx.merge(graph, state, copy=True)
-        return layer(x, **call), nnx.state(layer)
-
-    return state, apply
 
 
 def statistics(variables):
@@ -60,9 +27,7 @@ def statistics(variables):
     return jbn.RunningStats(found["mean"][...], found["var"][...])
 
 
-@pytest.fixture(
-    params=[linen_layer, pytest.param(nnx_layer, marks=needs_nnx)], ids=["linen", "nnx"]
-)
+@pytest.fixture(params=MAKERS)
 def make(request):
     return request.param
 
@@ -84,10 +49,13 @@ def assert_same_as_flax(make, name, x, call=None, **options):
     ours, theirs = (outcome(make, lib, name, x, call or {}, options) for lib in (jbn, None))
     chex.assert_trees_all_equal(ours.initial, theirs.initial)
     chex.assert_trees_all_equal_shapes_and_dtypes(ours.results, theirs.results)
-    leaves = jax.tree.leaves(ours.results), jax.tree.leaves(theirs.results)
-    # Flax rounds its sums to the narrowest type on the way.
-    rounding = max(float(jnp.finfo(leaf.dtype).eps) for leaf in leaves[1])
+    (y, after, gradients), (flax_y, flax_after, flax_gradients) = ours.results, theirs.results
+    # Statistics are held to the bound of their own type, however narrow the input is.
+    assert_close(*jax.tree.map(lambda v: np.stack([v.real, v.imag]), (after, flax_after)))
+    leaves = jax.tree.leaves((y, gradients)), jax.tree.leaves((flax_y, flax_gradients))
     for found, expected in zip(*leaves, strict=True):
+        # Flax rounds its sums to the output's type on the way.
+        rounding = max(float(jnp.finfo(dtype).eps) for dtype in (y.dtype, found.dtype))
         found, expected = np.asarray(found, complex), np.asarray(expected, complex)
         bound = max(4 * rounding, 1e-5) * np.abs(expected).max()
         np.testing.assert_allclose(found, expected, rtol=0, atol=bound)
