@@ -92,7 +92,8 @@ class BatchNorm(nn.BatchNorm):
             residual=residual,
         )
         if training and not self.is_initializing():
-            dtype = jnp.result_type(mean.value, stored, self.dtype or x)
+            with layers.promoting():
+                dtype = jnp.result_type(mean.value, stored, self.dtype or x)
             mean.value, var.value = (value.astype(dtype) for value in running)
         return y
 

@@ -69,16 +69,18 @@ class BatchNorm(nnx.BatchNorm):
         running = RunningStats(self.mean[...], self.var[...])
         scale, bias = (None if param is None else param[...] for param in (self.scale, self.bias))
         # Per-channel values take part in promotion but are not rounded, which would shift `y`.
-        x, _, _, *promoted = self.promote_dtype((x, *running, scale, bias), dtype=self.dtype)
-        if self.promote_dtype is not nnx.nn.dtypes.promote_dtype:
-            scale, bias = promoted
+        with layers.promoting():
+            x, _, _, *promoted = self.promote_dtype((x, *running, scale, bias), dtype=self.dtype)
+            if self.promote_dtype is not nnx.nn.dtypes.promote_dtype:
+                scale, bias = promoted
+            dtype = canonicalize_dtype(x, scale, bias, dtype=self.dtype)
         y, running = layers.batch_norm(
             self,
             x,
             running,
             scale,
             bias,
-            dtype=canonicalize_dtype(x, scale, bias, dtype=self.dtype),
+            dtype=dtype,
             training=not use_running_average,
             axis_name=self.axis_name,
             mask=mask,

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
@@ -36,6 +37,11 @@ def importing_flax() -> Iterator[None]:
             f"{error}. jbn's layers need its flax extra: pip install '.[flax]' in the clone",
             name=error.name,
         ) from error
+
+
+def promoting() -> contextlib.AbstractContextManager[None]:
+    """Lets types mix under strict promotion, as they may in jbn's functions."""
+    return jax.numpy_dtype_promotion("standard")
 
 
 def feature_axes(layer: Any, x: Array) -> tuple[int, ...]:
@@ -163,7 +169,8 @@ def finish(y: Array, activation: ActivationLike, residual: Array | Pending | Non
         residual = checks.array("residual", finished(residual))
         if residual.shape != y.shape:
             raise ValueError(f"residual must have the shape of y, {y.shape}, got {residual.shape}")
-        y = (y + residual).astype(y.dtype)
+        with promoting():
+            y = (y + residual).astype(y.dtype)
     if activation is None:
         return y
     known, other = activations.resolve(activation)

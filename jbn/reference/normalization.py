@@ -94,7 +94,7 @@ def batch_norm_train(
     """`batch_norm_infer` with the batch's own moments, which are returned too."""
     x = as_float64(x)
     if mask is not None:
-        x = jnp.where(jnp.logical_or(mask, jnp.isfinite(x)), x, 0.0)
+        x = jnp.where(jnp.broadcast_to(mask, x.shape) | jnp.isfinite(x), x, 0.0)
     batch = moments(
         x, axis=axis, mask=mask, axis_name=axis_name, axis_index_groups=axis_index_groups
     )

@@ -59,17 +59,18 @@ def view_of(x: Array, axis: Any) -> View:
 
 
 def tensors_of(x: Array, residual: Any = None, mask: Any = None) -> Values:
-    """Returns those of `x`, `residual` and `mask` that were given."""
+    """Returns those of `x`, `residual` and `mask` that were given, all of one rank."""
     tensors = {"x": x}
     if residual is not None:
         tensors["residual"] = checks.shaped_like("residual", residual, "x", x)
     if mask is not None:
-        mask = tensors["mask"] = checks.array("mask", mask)
+        mask = checks.array("mask", mask)
         if mask.dtype != bool:
             raise TypeError(f"mask must be boolean, got {mask.dtype}")
         sizes = zip(reversed(mask.shape), reversed(x.shape), strict=False)
         if mask.ndim > x.ndim or any(size not in (1, full) for size, full in sizes):
             raise ValueError(f"mask must broadcast to x's shape {x.shape}, got {mask.shape}")
+        tensors["mask"] = jnp.expand_dims(mask, range(x.ndim - mask.ndim))
     return tensors
 
 

@@ -71,9 +71,10 @@ def _update(
 ) -> RunningStats:
     dtype = checks.working_type(old.mean.dtype, old.var.dtype, batch.mean.dtype)
     old_mean, old_var, batch = jax.tree.map(lambda x: x.astype(dtype), (*old, batch))
+    kept, taken = (jnp.asarray(weight, dtype) for weight in weights)
 
     def average(before: Array, now: Array) -> Array:
-        return (weights[0] * before + weights[1] * now).astype(dtype)
+        return kept * before + taken * now
 
     if variance == "inv_std":
         inv_std = average(lax.rsqrt(old_var + epsilon), batch.inv_std(epsilon))
