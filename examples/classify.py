@@ -32,7 +32,7 @@ def read_photo(path: Path, crop_share: float) -> np.ndarray:
     try:
         with Image.open(path) as photo:
             return photos.prepare(photo, crop_share=crop_share)
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+    except Exception as error:  # Pillow raises many kinds for a damaged header.
         sys.exit(f"Cannot read {path} as a photo: {error}")
 
 

@@ -104,11 +104,20 @@ def test_shapes_and_types(model, parameters):
         model.apply(variables, np.zeros((8, 8, 3)))
 
 
-def test_to_torch_and_back():
+@pytest.mark.parametrize("prefix", ["", "module.", pytest.param("_orig_mod.module.", marks=slow)])
+def test_to_torch_and_back(prefix):
     variables = draw_variables(TinyResNet())
     state = models.to_torch(variables) | {"bn1.num_batches_tracked": np.array(7)}
     assert state["layer2.0.downsample.0.weight"].shape == (512, 256, 1, 1)
+    state = {prefix + name: tensor for name, tensor in state.items()}
     chex.assert_trees_all_equal(models.from_torch(TinyResNet(), state), variables)
+
+
+def test_from_torch_names_a_prefix_that_only_some_names_have():
+    state = models.to_torch(draw_variables(TinyResNet()))
+    state = {prefix + name: state[name] for name in state for prefix in ("ema.", "model.")}
+    with pytest.raises(ValueError, match=r"holds 'ema\.bn1\.bias', which has no place"):
+        models.from_torch(TinyResNet(), state)
 
 
 @pytest.mark.parametrize(
@@ -146,6 +155,46 @@ def test_a_photo_is_turned_upright():
 def test_any_kind_of_photo_becomes_rgb(mode, size, colour, rgb):
     expected = photos.normalize(np.broadcast_to(rgb, (224, 224, 3)))
     assert_close(photos.prepare(Image.new(mode, size, colour)), expected)
+
+
+def saved(pixels, kind, **options):
+    Image.fromarray(pixels).save(file := io.BytesIO(), kind, **options)
+    return Image.open(file)
+
+
+GREY = np.random.default_rng(0).integers(0, 256, (20, 30), np.uint8)
+
+
+@pytest.mark.parametrize(
+    ("kind", "pixels"),
+    [
+        *((kind, GREY * np.uint16(257)) for kind in ("PNG", "PPM", "TIFF")),
+        ("TIFF", (GREY * np.uint16(257)).astype(">u2")),
+        ("TIFF", GREY / np.float32(255)),
+    ],
+)
+def test_a_deep_photo_is_the_png_of_its_pixels(kind, pixels):
+    expected = photos.prepare(saved(GREY, "PNG"))
+    np.testing.assert_array_equal(photos.prepare(saved(pixels, kind)), expected)
+
+
+@pytest.mark.parametrize(
+    "pixels", [np.int32(GREY) << 8, np.float32(GREY), np.full((2, 2), np.nan, np.float32)]
+)
+def test_a_photo_with_no_known_white_is_refused(pixels):
+    with pytest.raises(ValueError, match=f"{pixels.dtype} pixels, from .* which value is white"):
+        photos.prepare(saved(pixels, "TIFF"))
+
+
+def test_damaged_metadata_matter_only_if_they_hide_the_orientation():
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation], exif[ExifTags.Base.Make] = 6, "A camera"
+    # The maker's name, under the tag of a resolution.
+    damaged = exif.tobytes().replace(b"\x01\x0f", b"\x01\x1a")
+    found = photos.prepare(saved(np.rot90(GREY), "PNG", exif=damaged))
+    np.testing.assert_array_equal(found, photos.prepare(saved(GREY, "PNG")))
+    with pytest.raises(ValueError, match="metadata are damaged"):
+        photos.prepare(saved(GREY, "PNG", exif=damaged[:11]))
 
 
 @pytest.fixture(scope="module")

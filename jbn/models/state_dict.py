@@ -1,5 +1,6 @@
 """Converts between a model's variables and a state dict with timm's names."""
 
+import os
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -40,12 +41,21 @@ _TORCH_AXES = {1: (0,), 2: (1, 0), 4: (3, 2, 0, 1)}
 def from_torch(model: Network, state_dict: Mapping[str, Any]) -> dict[str, Any]:
     """Returns `model`'s float32 variables, from NumPy arrays under timm's names.
 
+    A prefix that all names share is ignored, such as the `module.` of `DataParallel`.
+
     Raises:
         ValueError: A tensor is missing, has the wrong shape, or has no place in `model`.
     """
     images = jax.ShapeDtypeStruct((1, 32, 32, 3), jnp.float32)
     wanted = flatten_dict(jax.eval_shape(model.init, jax.random.key(0), images))
-    names, title = _torch_names(wanted), type(model).__name__
+    shared = os.path.commonprefix(list(state_dict))  # noqa: RUF071  # These are not paths.
+    prefix = shared[: shared.rfind(".") + 1]
+    names = {path: prefix + name for path, name in _torch_names(wanted).items()}
+    title = type(model).__name__
+    # A deeper network's weights would otherwise load, and give wrong answers.
+    for name in sorted(state_dict.keys() - names.values()):
+        if not name.endswith(".num_batches_tracked"):
+            raise ValueError(f"state_dict holds {name!r}, which has no place in {title}")
     variables = {}
     for path, name in names.items():
         axes = _TORCH_AXES[wanted[path].ndim]
@@ -56,10 +66,6 @@ def from_torch(model: Network, state_dict: Mapping[str, Any]) -> dict[str, Any]:
         if tensor.shape != shape:
             raise ValueError(f"{name!r} must have shape {shape} for {title}, got {tensor.shape}")
         variables[path] = np.transpose(tensor, np.argsort(axes).tolist())
-    # A deeper network's weights would otherwise load, and give wrong answers.
-    for name in sorted(state_dict.keys() - names.values()):
-        if not name.endswith(".num_batches_tracked"):
-            raise ValueError(f"state_dict holds {name!r}, which has no place in {title}")
     return jax.device_put(unflatten_dict(variables))
 
 
