@@ -127,14 +127,17 @@ def test_ties_break_alike_in_every_derivative(options):
     check(jbn, derivatives, small_integers((2, 1, 7, 6, 2)) // 3)
 
 
-def test_symbolic_sizes():
-    def exported(x, dy):
-        shapes = jax.export.symbolic_shape("b, 2 * h, 2 * w, 4, b, h, w, 4")
-        types = [jax.ShapeDtypeStruct(shape, "float32") for shape in (shapes[:4], shapes[4:])]
-        both = partial(value_and_gradient, partial(jbn.max_pool, **OVERLAPPING))
-        return jax.export.export(jax.jit(both))(*types).call(x, dy)
+@pytest.mark.parametrize("padding", [1, slow("SAME")])
+def test_symbolic_sizes(padding):
+    options = OVERLAPPING | {"padding": padding}
+    plain = partial(jbn.max_pool, **options)
 
-    assert_pools_as_the_reference(hard_values((3, 8, 6, 4)), OVERLAPPING, exported)
+    def exported(x, dy):
+        x_type = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, h, w, 4"), "float32")
+        both = jax.jit(partial(value_and_gradient, plain))
+        return jax.export.export(both)(x_type, jax.eval_shape(plain, x_type)).call(x, dy)
+
+    assert_pools_as_the_reference(hard_values((3, 8, 7, 4)), options, exported)
 
 
 @pytest.mark.slow
