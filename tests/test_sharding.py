@@ -385,7 +385,10 @@ def test_a_convolution_across_rows_exchanges_only_borders(axis_type):
     y, *_ = assert_compiled_matches(compiled, arrays, convolution_step(reference))
     assert y.sharding.is_equivalent_to(arrays["x"].sharding, y.ndim)
     moved = {found for found in collectives(compiled) if found[0] != "all-reduce"}
-    assert moved == {("collective-permute", shape[2] * shape[3])}
+    expected = {("collective-permute", shape[2] * shape[3])}
+    if axis_type == AUTO and jax.__version_info__ < (0, 12, 2):  # For the weight gradient.
+        expected.add(("all-gather", np.prod(shape[1:])))
+    assert moved == expected
 
 
 def test_rows_that_are_also_replicated_count_once_in_the_weight_gradient():

@@ -5,12 +5,12 @@ XLA cannot split a kernel, but inside `shard_map` there is nothing left to split
 
 import functools
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
 from jax import Array
-from jax.sharding import AxisType, NamedSharding
+from jax.sharding import AbstractMesh, AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 
@@ -28,6 +28,31 @@ def parts(x: Array, axis: int) -> int:
     """Into how many parts Explicit mesh axes split a dimension of `x`."""
     sizes = jax.typeof(x).sharding.mesh.shape
     return math.prod(sizes[name] for name in jax.tree.leaves(spec_of(x)[axis]))
+
+
+def is_fully_split(arrays: Sequence[Array], shapes: Sequence[Sequence[int]]) -> bool:
+    """Whether `arrays` are split alike over every mesh axis, in a way that divides `shapes`."""
+    counts = [parts(arrays[0], axis) for axis in range(arrays[0].ndim)]
+    return (
+        len(set(map(spec_of, arrays))) == 1
+        and math.prod(counts) == jax.typeof(arrays[0]).sharding.mesh.size
+        and all(n % count == 0 for shape in shapes for n, count in zip(shape, counts, strict=True))
+    )
+
+
+def mesh_of(*types: Any) -> AbstractMesh:
+    """The mesh in context, or else that of the first type with one. It may be empty."""
+    meshes = (jax.sharding.get_abstract_mesh(), *(t.sharding.mesh for t in types))
+    return next((mesh for mesh in meshes if not mesh.empty), meshes[0])
+
+
+def as_auto(function: Callable[..., Array], like: Callable[..., Array], *args: Array) -> Array:
+    """`function(*args)` with Explicit axes left to XLA, and the sharding of `like(*args)`."""
+    mesh = mesh_of(*map(jax.typeof, args))
+    if not mesh.explicit_axes:
+        return function(*args)
+    result = NamedSharding(mesh, jax.make_jaxpr(like)(*args).out_avals[0].sharding.spec)
+    return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=result)(*args)
 
 
 def may_be_split(sharding: NamedSharding) -> bool:

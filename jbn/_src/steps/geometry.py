@@ -45,6 +45,7 @@ class Geometry:
         kernel_shape: `(*window, in / groups, out)`, or else `(out, in / groups, *window)`.
         stride: One for each spatial dimension, as is `dilation`.
         padding: Zeros before and after each spatial dimension; never negative.
+        fully_split: Whether `x` and `dy` are known to be sharded over every axis of their mesh.
     """
 
     input_shape: Shape
@@ -55,6 +56,7 @@ class Geometry:
     dilation: Shape
     groups: int = 1
     precision: lax.PrecisionLike = None
+    fully_split: bool = False
 
     @property
     def dimension_numbers(self) -> lax.ConvDimensionNumbers:

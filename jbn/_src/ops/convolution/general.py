@@ -5,12 +5,14 @@ from typing import Any
 
 import jax
 from jax import Array, lax
+from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 
 from jbn._src import checks, dispatch
 from jbn._src.dispatch import Implementation
 from jbn._src.ops.convolution import arguments, rules
 from jbn._src.ops.convolution.arguments import GeometryArguments
+from jbn._src.steps import partitioning, products
 
 
 def _require(condition: Any, reason: str) -> None:
@@ -70,17 +72,22 @@ def conv_general_dilated(
     else:
         options = rules.Options("conv_general_dilated", "forward", geometry, implementation)
         return rules.convolve(options, {"x": x, "kernel": kernel})
-    return lax.conv_general_dilated(
-        lhs,
-        rhs,
-        window_strides,
-        padding,
-        lhs_dilation,
-        rhs_dilation,
-        dimension_numbers,
-        feature_group_count,
-        batch_group_count,
-        precision,
-        preferred_element_type,
-        out_sharding,
-    )
+
+    def original(lhs: Array, rhs: Array) -> Array:
+        return lax.conv_general_dilated(
+            lhs,
+            rhs,
+            window_strides,
+            padding,
+            lhs_dilation,
+            rhs_dilation,
+            dimension_numbers,
+            feature_group_count,
+            batch_group_count,
+            precision,
+            preferred_element_type,
+            out_sharding,
+        )
+
+    jax_only = implementation == "xla" or jax.device_count() < partitioning.FEWEST_DEVICES
+    return checkpoint_name(products.corrected(original, lhs, rhs, jax_only=jax_only), "conv")
