@@ -5,7 +5,6 @@ The jitted functions here make an eager call one cached program, and lower equal
 
 import dataclasses
 import functools
-import math
 from collections.abc import Hashable, Mapping
 from typing import Any
 
@@ -96,13 +95,6 @@ def _convolve(options: Options, inputs: Values) -> Array:
     return with_custom_vjp(forward, backward, inputs)[0]
 
 
-def _can_stay_in_parts(geometry: Geometry, tensor: Array) -> bool:
-    """In jax 0.11.2 and older, XLA sums each copy of replicated rows into the weight gradient."""
-    parts = [sharding.parts(tensor, axis) for axis in range(tensor.ndim)]
-    whole_images = all(parts[axis] == 1 for axis in geometry.dimension_numbers.lhs_spec[2:])
-    return whole_images or math.prod(parts) == jax.typeof(tensor).sharding.mesh.size
-
-
 def _convolve_in_parts(options: Options, inputs: Values, source: Array) -> Array:
     """Leaves rows or channels that Explicit axes split to XLA, which need not gather them."""
     geometry, given = options.geometry, jax.typeof(source).sharding
@@ -121,7 +113,10 @@ def _convolve_in_parts(options: Options, inputs: Values, source: Array) -> Array
         inputs = inputs | {"kernel": jax.reshard(inputs["kernel"], result)}
         shape = geometry.output_shape if options.direction == "forward" else geometry.input_shape
         result = split(shape, {axis: axis for axis in range(len(shape))})
-    convolve = functools.partial(_convolve, options)
+    activations = [inputs[name] for name in ("x", "dy") if name in inputs]
+    if sharding.is_fully_split(activations, (geometry.input_shape, geometry.output_shape)):
+        geometry = dataclasses.replace(geometry, fully_split=True)
+    convolve = functools.partial(_convolve, dataclasses.replace(options, geometry=geometry))
     return jax.sharding.auto_axes(convolve, axes=given.mesh.explicit_axes, out_sharding=result)(
         inputs
     )
@@ -133,7 +128,7 @@ def convolve(options: Options, inputs: Values) -> Array:
     parameters = {name: inputs[name] for name in ("kernel", "bias") if name in inputs}
     tensors = {name: value for name, value in inputs.items() if name not in parameters}
     split = [tensor for tensor in tensors.values() if sharding.splits_examples(tensor)]
-    if split and all(_can_stay_in_parts(options.geometry, tensor) for tensor in split):
+    if split:
         return _convolve_in_parts(options, inputs, split[0])
 
     def local(axis_name: Hashable, tensors: Values, parameters: Values) -> tuple[Any, Any]:
