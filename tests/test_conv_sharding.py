@@ -123,11 +123,28 @@ def test_second_derivatives_of_split_depthwise_channels():
     assert_as_unsharded(second_order, mesh_of(AUTO, AUTO), specs, "arrays", count=3, groups=8)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("first", [AUTO, EXPLICIT], ids=["auto", "explicit"])
+def test_an_ensemble_of_depthwise_layers_on_a_sharded_batch(first):
+    assert_as_unsharded(ensemble, mesh_of(first, AUTO), (P("a"), P()), "set_mesh", groups=8)
+
+
 @pytest.mark.parametrize("implementation", [None, "xla"])
 @pytest.mark.parametrize(("spec", "groups"), [(P("a"), 8), slow(P(None, "a"), 1)])
 def test_what_goes_to_lax_counts_once(spec, groups, implementation):
     options = {"groups": groups, "implementation": implementation}
     assert_as_unsharded(general, mesh_of(AUTO, AUTO), (spec, P()), "arrays", **options)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("spec", "groups"), [(P("a"), 8), (P(None, "b", None, "a"), 1)])
+def test_second_derivatives_in_jaxs_own_primitives(spec, groups):
+    def twice(x, kernel, groups):
+        both = with_gradients(partial(general, groups=groups, implementation="xla"))
+        assert "jbn" not in str(jax.make_jaxpr(both)(x, kernel))
+        return both(x, kernel)
+
+    assert_as_unsharded(twice, mesh_of(AUTO, AUTO), (spec, P()), "arrays", groups=groups)
 
 
 @pytest.mark.parametrize("groups", [1, 8])

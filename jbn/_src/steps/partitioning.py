@@ -18,6 +18,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import AbstractMesh, AxisType, NamedSharding
@@ -26,12 +27,15 @@ from jax.sharding import PartitionSpec as P
 from jbn._src import sharding
 from jbn._src.autodiff import vmap_over
 
-IS_FAULTY = jax.__version_info__ < (0, 12, 2)
-FEWEST_DEVICES = 4
-"""That the fault takes: two parts with two copies each."""
+_IS_FAULTY = jax.__version_info__ < (0, 12, 2)
 
 Rhs = Literal["kernel", "activations"]
 """What a convolution's second operand is. A weight gradient's is `dy`."""
+
+
+def is_at_risk(devices: int) -> bool:
+    """Whether XLA may err on this many devices. It takes two parts with two copies each."""
+    return _IS_FAULTY and devices >= 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,8 +43,8 @@ class Guard:
     """How convolutions are kept from the fault.
 
     Attributes:
-        jax_only: Traces JAX's own primitives alone. Dense convolutions are then guarded only if
-            their mesh is known while tracing.
+        jax_only: Values and gradients hold JAX's own primitives alone. Split rows are then guarded
+            only if their mesh is known while tracing.
         fully_split: No two devices hold the same part of an activation, so its rows may stay split.
     """
 
@@ -51,15 +55,16 @@ class Guard:
     def __call__(self, function: Callable[..., Array], *args: Array) -> Array:
         """`function(*args)`, whose convolutions are not inside `jit` or control flow."""
         mesh = sharding.mesh_of(*map(jax.typeof, args))
-        if mesh.empty:
-            is_at_risk = not self.jax_only or jax.device_count() >= FEWEST_DEVICES
-        else:
-            is_at_risk = _partitions(mesh) >= FEWEST_DEVICES
-        if not (IS_FAULTY and is_at_risk):
+        if self.jax_only:
+            is_needed = is_at_risk(jax.device_count() if mesh.empty else _partitions(mesh))
+        else:  # On any version, it also gives vmap the sharded convolutions that `lax` refuses.
+            is_needed = _IS_FAULTY or not mesh.empty
+        if not is_needed:
             return function(*args)
         return sharding.as_auto(functools.partial(self._rewritten, function), function, *args)
 
-    def _rewritten(self, function: Callable[..., Array], *args: Array) -> Array:
+    def _rewritten(self, function: Callable[..., Array], *args: Array, bind: bool = False) -> Array:
+        """Replaces each of `lax`'s convolutions; with `bind`, always by the primitive."""
         closed = jax.make_jaxpr(function)(*args)
         jaxpr = closed.jaxpr
         values = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*closed.consts, *args), strict=True))
@@ -71,9 +76,10 @@ class Guard:
             operands = map(read, eqn.invars)
             if eqn.primitive is lax.conv_general_dilated_p:
                 params = dict(eqn.params)
-                if not eqn.outvars[0].aval.sharding.mesh.explicit_axes:
+                if not sharding.mesh_of(eqn.outvars[0].aval).explicit_axes:
                     params["out_sharding"] = None  # It says nothing, and vmap refuses it.
-                results = _Convolution(self, tuple(params.items()))(*operands)
+                convolution = _Convolution(self, tuple(params.items()))
+                results = (convolution.bind if bind else convolution)(*operands)
             else:
                 results = eqn.primitive.bind(*operands, **eqn.params)
             values.update(zip(eqn.outvars, jax.tree.leaves(results), strict=True))
@@ -92,9 +98,10 @@ class _Convolution:
     params: tuple[tuple[str, Any], ...] = dataclasses.field(repr=False)
 
     def __call__(self, lhs: Array, rhs: Array) -> Array:
-        if not self.guard.jax_only:
-            return _convolution_p.bind(lhs, rhs, convolution=self)
-        return _steered_now(self, lhs, rhs)
+        return _steered_now(self, lhs, rhs) if self.guard.jax_only else self.bind(lhs, rhs)
+
+    def bind(self, lhs: Array, rhs: Array) -> Array:
+        return _convolution_p.bind(lhs, rhs, convolution=self)
 
     @property
     def is_grouped(self) -> bool:
@@ -112,7 +119,9 @@ class _Convolution:
                 if index:
                     return self.plain(other, own)
                 # XLA also errs in the reshapes of `lax`'s rule for batch groups, if they are split.
-                return _by_taps(self, own, other) if self.is_grouped else self.plain(own, other)
+                if _IS_FAULTY and self.is_grouped:
+                    return _by_taps(self, own, other)
+                return self.plain(own, other)
 
             return jax.linear_transpose(linear, operands[index])(cotangent)[0]
 
@@ -121,7 +130,7 @@ class _Convolution:
 
     def steered(self, mesh: AbstractMesh, lhs: Array, rhs: Array) -> Array:
         """The convolution in a form that is right however `mesh` splits its operands."""
-        params = dict(self.params) | {"out_sharding": None}
+        params: dict[str, Any] = {**dict(self.params), "out_sharding": None}
         numbers = params["dimension_numbers"]
         convolve = functools.partial(lax.conv_general_dilated_p.bind, **params)
 
@@ -179,24 +188,22 @@ def _by_taps(convolution: _Convolution, lhs: Array, rhs: Array) -> Array:
 
 
 def _steered_now(convolution: _Convolution, lhs: Array, rhs: Array) -> Array:
-    """`steered` while tracing. Only a kernel's gradient would not inherit the steering."""
+    """`steered` while tracing. Tangents take the primitive, whose transpose comes back here."""
     mesh = sharding.mesh_of(jax.typeof(lhs), jax.typeof(rhs))
-    steered = functools.partial(convolution.steered, mesh)
-    if convolution.guard.rhs != "kernel":
-        return steered(lhs, rhs)
+    function = jax.custom_jvp(lambda lhs, rhs: convolution.steered(mesh, lhs, rhs))
 
-    def along_kernel(tangent: Array, y: Array, lhs: Array, kernel: Array) -> Array:
-        gradient = functools.partial(convolution.transposed, 1, (lhs, jax.typeof(kernel)))
-        return jax.linear_transpose(gradient, jax.typeof(y))(tangent)[0]
+    def jvp(primals: Sequence[Array], tangents: Sequence[Any]) -> tuple[Array, Array]:
+        pairs = (tangents[0], primals[1]), (primals[0], tangents[1])
+        moving = [pair for pair in pairs if not any(isinstance(x, SymbolicZero) for x in pair)]
+        return function(*primals), functools.reduce(lax.add, [convolution.bind(*p) for p in moving])
 
-    function = jax.custom_jvp(lambda lhs, kernel: steered(lhs, kernel))
-    function.defjvps(lambda tangent, _, __, kernel: steered(tangent, kernel), along_kernel)
+    function.defjvp(jvp, symbolic_zeros=True)
     return function(lhs, rhs)
 
 
 @functools.partial(jax.jit, static_argnames="convolution")
 def _jitted(lhs: Array, rhs: Array, convolution: _Convolution) -> Array:
-    return convolution(lhs, rhs)
+    return convolution.bind(lhs, rhs)
 
 
 def _evaluate(lhs: Array, rhs: Array, convolution: _Convolution) -> Array:
@@ -219,9 +226,9 @@ def _batch(
     axis: Any, args: Sequence[Any], dims: Sequence[int | None], convolution: _Convolution
 ) -> tuple[Array, int | None]:
     if all(dim is None for dim in dims):
-        return convolution(*args), None
+        return convolution.bind(*args), None
     mapped = vmap_over(axis, lambda lhs, rhs: [convolution.plain(lhs, rhs)], dims)
-    return convolution.guard._rewritten(lambda *args: mapped(*args)[0], *args), 0
+    return convolution.guard._rewritten(lambda *args: mapped(*args)[0], *args, bind=True), 0
 
 
 def _lower(ctx: Any, lhs: Any, rhs: Any, convolution: _Convolution) -> Any:
@@ -229,8 +236,8 @@ def _lower(ctx: Any, lhs: Any, rhs: Any, convolution: _Convolution) -> Any:
     if mesh.empty and hasattr(context, "num_devices"):
         # Shardy takes meshes of one size to be the same.
         mesh = AbstractMesh((context.num_devices,), ("devices",), (AxisType.Auto,))
-    is_at_risk = _partitions(mesh) >= FEWEST_DEVICES
-    function = functools.partial(convolution.steered, mesh) if is_at_risk else convolution.plain
+    steered = functools.partial(convolution.steered, mesh)
+    function = steered if is_at_risk(_partitions(mesh)) else convolution.plain
     return mlir.lower_fun(function, multiple_results=False)(ctx, lhs, rhs)
 
 
@@ -239,8 +246,8 @@ _convolution_p.def_impl(_evaluate)
 _convolution_p.def_abstract_eval(_result_type)
 ad.defjvp(
     _convolution_p,
-    lambda tangent, _, rhs, convolution: convolution(tangent, rhs),
-    lambda tangent, lhs, _, convolution: convolution(lhs, tangent),
+    lambda tangent, _, rhs, convolution: convolution.bind(tangent, rhs),
+    lambda tangent, lhs, _, convolution: convolution.bind(lhs, tangent),
 )
 ad.primitive_transposes[_convolution_p] = _transpose
 batching.fancy_primitive_batchers[_convolution_p] = _batch

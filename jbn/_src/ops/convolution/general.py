@@ -89,5 +89,5 @@ def conv_general_dilated(
             out_sharding,
         )
 
-    jax_only = implementation == "xla" or jax.device_count() < partitioning.FEWEST_DEVICES
+    jax_only = implementation == "xla" or not partitioning.is_at_risk(jax.device_count())
     return checkpoint_name(products.corrected(original, lhs, rhs, jax_only=jax_only), "conv")
