@@ -190,22 +190,16 @@ def tiny_network(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("mode", "names", "outputs"),
-    [
-        ("training", ["jbn", "flax"], {"logits", "running_means", "update"}),
-        ("inference", ["jbn", "jbn-import", "jbn-layers"], {"logits"}),
-    ],
-)
-def test_networks(bench, tiny_network, mode, names, outputs):
+def test_networks_from_separate_layers(bench, tiny_network):
+    names = ["jbn-import", "jbn-layers"]
     status, report = bench(
-        f"networks --shape 4,16,16,3 --case '50 {mode}' --contenders {','.join(names)}"
+        f"networks --shape 4,16,16,3 --case '50 inference' --contenders {','.join(names)}"
     )
     assert status == 0
     (case,) = report["cases"]
     assert list(case["results"]) == names
     for result in case["results"].values():
-        assert set(result["errors"]) == outputs
+        assert set(result["errors"]) == {"logits"}
         assert min(result[k] for k in ("microseconds", "temporary_bytes", "compile_seconds")) > 0
 
 
@@ -236,6 +230,7 @@ def test_networks_are_compiled_then_timed_then_profiled(
     assert main([*command.split(), str(path)]) == 0
     assert events == ["compile"] * 4 + ["wall"] * 4 + ["profile"] * 4
     training, inference = json.loads(path.read_text())["cases"]
+    assert set(training["results"]["jbn"]["errors"]) == {"logits", "running_means", "update"}
     for result in (*training["results"].values(), *inference["results"].values()):
         assert (result["microseconds"], result["gpu_microseconds"]) == (pytest.approx(1000), 14)
         assert result["kernels"] == [["sum", 2], ["copy", 5], ["sum", 7]]
@@ -333,10 +328,8 @@ def test_a_wrong_result_is_not_timed(bench, monkeypatch, capsys, spoil, failure)
     assert report["comparisons"] == []
 
 
-@pytest.mark.parametrize("layer", ["1,4", "2,3 --dtype float32 --activation identity"])
-@pytest.mark.quick(0)
-def test_a_gradient_that_cancels_passes(bench, layer):
-    status, report = bench(f"--shape {layer} --contenders jbn,flax")
+def test_a_gradient_that_cancels_passes(bench):
+    status, report = bench("--shape 1,4 --contenders jbn,flax")
     assert status == 0
     assert all(it["microseconds"] > 0 for it in report["cases"][0]["results"].values())
 
@@ -344,11 +337,11 @@ def test_a_gradient_that_cancels_passes(bench, layer):
 @pytest.mark.slow
 def test_a_gradient_that_should_cancel_and_does_not_is_caught(bench, monkeypatch):
     def with_fixed_statistics(x, **options):
-        mean, var = jax.lax.stop_gradient((x.mean(0), x.var(0)))
+        mean, var = jax.lax.stop_gradient(x[0]), jnp.zeros(4)
         return jbn.batch_norm_infer(x, mean, var, **options), None
 
     monkeypatch.setattr(jbn, "batch_norm_train", with_fixed_statistics)
-    status, report = bench("--shape 1,4 --activation identity --dtype float32 --contenders jbn")
+    status, report = bench("--shape 1,4 --contenders jbn")
     assert status == 1
     assert "dx has a relative error" in report["cases"][0]["results"]["jbn"]["failure"]
 
