@@ -1,6 +1,7 @@
 """Batch normalization, activations and convolution for JAX: accurate, and fused on Hopper GPUs."""
 
 from jbn import activations, reference, testing
+from jbn._src.dispatch import KernelWarning, default_implementation
 from jbn._src.explanation import explain
 from jbn._src.ops.batch_norm.api import (
     batch_norm_backward,
@@ -25,6 +26,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Gradients",
+    "KernelWarning",
     "Moments",
     "Pending",
     "RunningStats",
@@ -39,6 +41,7 @@ __all__ = [
     "conv_batch_norm_train",
     "conv_general_dilated",
     "conv_transpose",
+    "default_implementation",
     "explain",
     "fold_batch_norm",
     "max_pool",

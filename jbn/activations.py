@@ -53,14 +53,13 @@ class Activation(abc.ABC):
 
 @functools.partial(jax.jit, static_argnums=0)
 def _call(activation: Activation, x: Array) -> Array:
-    def forward(inputs: dict[str, Array], saving: bool) -> tuple[Array, None, Array]:
-        x = inputs["x"]
+    def forward(x: Array, _: None, saving: bool) -> tuple[Array, None, Array]:
         # These round nothing, and XLA folds ReLU into a convolution only in that one's own type.
         is_exact = type(activation) in (Identity, Relu)
         wide = x if is_exact else x.astype(checks.working_type(x.dtype))
         return activation.value(wide).astype(x.dtype), None, x
 
-    return with_custom_vjp(forward, lambda x, dy: {"x": _backward(activation, dy, x)}, {"x": x})[0]
+    return with_custom_vjp(forward, lambda x, dy: _backward(activation, dy, x), x)[0]
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -3,8 +3,10 @@
 The drop-ins keep Flax's class names, which set checkpoint paths.
 """
 
+import contextlib
+import functools
 import inspect
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -13,6 +15,7 @@ from jax.nn.initializers import Initializer
 from jax.typing import DTypeLike
 
 from jbn._src import checks, layers
+from jbn._src.dispatch import default_implementation
 from jbn._src.ops.batch_norm.statistics import Variance
 from jbn._src.ops.convolution.arguments import Padding, Sizes
 from jbn._src.ops.convolution.general import conv_general_dilated
@@ -31,6 +34,17 @@ _flax_batch_norm = inspect.unwrap(nn.BatchNorm.__call__)
 _flax_conv = inspect.unwrap(nn.Conv.__call__)
 
 
+def _with_xla_in_init(call: Callable[..., Any]) -> Any:
+    """`init` runs each layer once, which does not repay compiling a kernel."""
+
+    @functools.wraps(call)
+    def wrapped(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        with default_implementation("xla") if self.is_initializing() else contextlib.nullcontext():
+            return call(self, *args, **kwargs)
+
+    return wrapped
+
+
 class BatchNorm(nn.BatchNorm):
     """Flax's `BatchNorm`, computing `activation(batch_norm(x) + residual)`.
 
@@ -45,6 +59,7 @@ class BatchNorm(nn.BatchNorm):
     frozen: bool = False
 
     @nn.compact
+    @_with_xla_in_init
     def __call__(
         self,
         x: Array | Pending,
@@ -113,6 +128,7 @@ class Conv(nn.Conv):
         super().__post_init__()
 
     @nn.compact
+    @_with_xla_in_init
     def __call__(
         self, inputs: Array | Pending, *, residual: Array | Pending | None = None
     ) -> Array:
@@ -159,6 +175,7 @@ class ConvBatchNorm(nn.Module):
     defer: bool = False
 
     @nn.compact
+    @_with_xla_in_init
     def __call__(
         self,
         x: Array | Pending,

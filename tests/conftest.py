@@ -101,8 +101,9 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.slow)
         unsampled = is_kernel_case and item.get_closest_marker("spare")
         unsampled = unsampled or (path == "mosaic" and position % INTERPRET_EVERY)
-        too_large = path == "mosaic" and item.get_closest_marker("large")
-        if too_large or (unsampled and not config.getoption("--interpret-all")):
-            item.add_marker(pytest.mark.gpu)
         if item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.skip(reason="needs a Hopper GPU"))
+        elif path == "mosaic" and item.get_closest_marker("large"):
+            item.add_marker(pytest.mark.skip(reason="too large or too wide a type to interpret"))
+        elif unsampled and not config.getoption("--interpret-all"):
+            item.add_marker(pytest.mark.skip(reason="not in the sample; use --interpret-all"))

@@ -3,15 +3,16 @@
 As a script it runs each once, for `compute-sanitizer` to watch.
 """
 
+import contextlib
 import sys
 from functools import partial
-from unittest import mock
 
 import jax
 from support import fused_inputs, normal, train_inputs, with_gradient, with_statistics
 
 import jbn
-from jbn._src.mosaic import hardware
+from jbn._src.dispatch import assuming
+from jbn._src.mosaic.target import Target
 
 
 def norm(shape, axis=-1, dtype="bfloat16", mask=None):
@@ -23,7 +24,7 @@ def norm(shape, axis=-1, dtype="bfloat16", mask=None):
 
 
 def kernel_shape_of(shape, window, out, options):
-    return (window, window, shape[-1] // options.get("groups", 1), out or shape[-1])
+    return (*[window] * (len(shape) - 2), shape[-1] // options.get("groups", 1), out or shape[-1])
 
 
 def conv(shape, window, out=None, **options):
@@ -34,6 +35,13 @@ def conv(shape, window, out=None, **options):
 
     inputs = {"x": normal(shape, "bfloat16"), "kernel": normal(kernel_shape, seed=1, std=0.1)}
     return with_gradient(fn), inputs | {"bias": normal(kernel_shape[-1])}
+
+
+def poisoned(shape, window, **options):
+    """A NaN in one pixel makes the kernel compute its tiles again. It comes back as zeros."""
+    fn, inputs = conv(shape, window, **options)
+    inputs["x"][0, 2, 3, 0] = float("nan")
+    return lambda inputs: jax.tree.map(jax.numpy.nan_to_num, fn(inputs)), inputs
 
 
 def chain(shape, window, out=None, **options):
@@ -70,31 +78,34 @@ NORMS = {
     "float64": ("reduce", norm, (1031, 100), {"dtype": "float64"}),
 }
 CONVOLUTIONS = {
-    "dense": ("dense", conv, (1, 9, 11, 72), {"window": 3, "out": 136, "stride": 2}),
-    "wide weights": ("dense_weights", conv, (64, 2, 3, 8), {"window": 2, "out": 128}),
-    "groups": ("dense", conv, (1, 9, 11, 96), {"window": 3, "out": 96, "groups": 24}),
-    "stem": ("dense", conv, (1, 21, 19, 3), {"window": 7, "out": 24, "stride": 2}),
+    "dense": ("gemm", conv, (1, 9, 11, 72), {"window": 3, "out": 136, "stride": 2}),
+    "wide weights": ("weight_gradient", conv, (64, 2, 3, 8), {"window": 2, "out": 128}),
+    "groups": ("gemm", conv, (1, 9, 11, 96), {"window": 3, "out": 96, "groups": 24}),
+    "stem": ("gemm", conv, (1, 21, 19, 3), {"window": 7, "out": 24, "stride": 2}),
+    "folded": ("gemm", conv, (3, 10, 14, 16), {"window": 1, "out": 24}),
+    "repair": ("gemm", poisoned, (1, 9, 11, 96), {"window": 3, "groups": 12, "stride": 2}),
+    "three dimensions": ("gemm", conv, (1, 5, 6, 7, 24), {"window": 3, "out": 40, "stride": 2}),
     "depthwise": ("depthwise_correlate", conv, (3, 9, 11, 40), {"window": 5, "groups": 40}),
-    "depthwise link": (
+    "depthwise layer": (
         "depthwise_pull_back",
         chain,
         (3, 11, 13, 72),
         {"window": 3, "groups": 72, "stride": 2},
     ),
-    "pointwise link": ("persistent", chain, (3, 13, 15, 72), {"window": 1, "out": 200}),
-    "halo link": ("persistent", chain, (3, 16, 16, 64), {"window": 3, "out": 56}),
-    "streamed link": ("persistent", chain, (1, 9, 11, 200), {"window": 3, "out": 64}),
-    "shortcut": ("persistent", shortcut, (3, 13, 15, 72), {"out": 136}),
+    "pointwise layer": ("gemm", chain, (3, 13, 15, 72), {"window": 1, "out": 200}),
+    "halo layer": ("gemm", chain, (3, 16, 16, 64), {"window": 3, "out": 56}),
+    "streamed layer": ("gemm", chain, (1, 9, 11, 200), {"window": 3, "out": 64}),
+    "shortcut": ("gemm", shortcut, (3, 13, 15, 72), {"out": 136}),
 }
 FAMILIES = NORMS | CONVOLUTIONS
 
 
-def lowered(name, times=1):
+def lowered(name, times=1, place=jax.device_put):
     """The family's program for a GPU and its input, with `times` the batch."""
     kernel, build, shape, options = FAMILIES[name]
     fn, inputs = build((times * shape[0], *shape[1:]), **options)
     with jax.enable_x64(name == "float64"):
-        inputs = jax.device_put(inputs)
+        inputs = place(inputs)
         program = jax.jit(fn).trace(inputs).lower(lowering_platforms=("cuda",))
     assert f"jbn_{kernel}_mosaic_gpu" in program.as_text(), f"{name} lacks jbn_{kernel}"
     return program, inputs
@@ -103,8 +114,7 @@ def lowered(name, times=1):
 if __name__ == "__main__":
     for name in sys.argv[1:] or FAMILIES:
         # racecheck needs small convolutions, which fill their rings only on a small GPU.
-        target = hardware.Hardware(cores=2) if name in CONVOLUTIONS else hardware.local()
-        with mock.patch.object(hardware, "local", return_value=target):
+        with assuming(Target(sms=2)) if name in CONVOLUTIONS else contextlib.nullcontext():
             program, inputs = lowered(name)
         jax.block_until_ready(program.compile()(inputs))
         print("ran", name)

@@ -8,6 +8,8 @@ import numpy as np
 
 import jbn
 from jbn import activations, reference
+from jbn._src.dispatch import assuming
+from jbn._src.mosaic.target import H100
 from jbn.testing import assert_matches_reference
 
 HAS_KERNELS = jax.__version_info__ >= (0, 11, 2)
@@ -69,7 +71,8 @@ def with_gradient(fn):
 
 
 def lowered_for_cuda(fn, *args):
-    return jax.jit(fn).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
+    with assuming(H100):
+        return jax.jit(fn).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
 
 
 def normal(shape, dtype="float32", *, seed=0, mean=0.0, std=1.0):

@@ -18,9 +18,9 @@ from support import (
 
 import jbn
 from jbn import reference
-from jbn._src.steps import convolution as formulas
-from jbn._src.steps import stem
-from jbn._src.steps.geometry import OPERANDS, Geometry
+from jbn._src.steps import products, stem
+from jbn._src.steps.convolution import Convolution, Epilogue, Finished, Operands
+from jbn._src.steps.geometry import Geometry
 from jbn.testing import assert_close, assert_matches_reference
 
 slow = partial(pytest.param, marks=pytest.mark.slow)
@@ -102,7 +102,7 @@ def test_integers_are_exact_in_every_direction(xla_ops, case):
         ((2, 14, 13, 3), (7, 4), ((3, 3), (2, 1))),
         slow((1, 9, 10, 1), (3, 3), ((0, 1), (1, 1))),
         slow((2, 8, 7, 4), (1, 2), ((0, 0), (0, 0))),
-        slow((1, 1, 6, 2), (5, 1), ((4, 5), (3, 0))),
+        slow((1, 1, 6, 2), (5, 2), ((4, 5), (3, 0))),
         slow((1, 10, 11, 3), (3, 6), ((0, 0), (1, 0))),
     ],
 )
@@ -110,14 +110,16 @@ def test_the_stem_over_blocks_is_exact(shape, window, padding):
     options = {"stride": (2, 2), "padding": padding}
     operands = integer_operands(shape, (*window, shape[-1], 8), "bfloat16", **options)
     geometry = Geometry(shape, operands[1].shape, True, dilation=(1, 1), **options)
-    assert stem.applies(geometry, "bfloat16")
+    assert stem.is_stem(geometry, "bfloat16")
 
-    @jax.jit
-    def products(tensors):
-        product = partial(stem.Stem(geometry, outputs=1).product, formulas.product_by_lax)
-        return [product(way, {k: tensors[k] for k in names}) for way, names in OPERANDS.items()]
+    @partial(jax.jit, static_argnums=0)
+    def product(direction, *sides):
+        blocks = stem.Stem(geometry, outputs=1)
+        sides = blocks.rearranged(direction, *sides)
+        return blocks.restored(direction, products.by_lax(direction, blocks.inner, *sides, x.dtype))
 
-    results = products(dict(zip(("x", "kernel", "dy"), operands, strict=True)))
+    x, kernel, dy = operands
+    results = product("forward", x, kernel), product("data", dy, kernel), product("weights", x, dy)
     assert_exact(results, operands, **options)
 
 
@@ -125,9 +127,11 @@ def test_the_stem_over_blocks_is_exact(shape, window, padding):
     ("platform", "dtype", "in_blocks"),
     [("cuda", "bfloat16", True), ("cuda", "float32", False), ("cpu", "bfloat16", False)],
 )
-def test_the_stem_runs_over_blocks_in_half_precision_on_cuda(platform, dtype, in_blocks):
-    layer = jax.jit(partial(jbn.conv, stride=2, implementation="xla"))
-    traced = layer.trace(np.zeros((1, 16, 16, 3), dtype), np.zeros((7, 7, 3, 8), dtype))
+def test_the_stems_weight_gradient_runs_over_blocks_in_half_precision_on_cuda(
+    platform, dtype, in_blocks
+):
+    layer = partial(jbn.conv_backward_weights, kernel_shape=(7, 7, 3, 8), stride=2)
+    traced = jax.jit(layer).trace(np.zeros((1, 8, 8, 8), dtype), np.zeros((1, 16, 16, 3), dtype))
     text = traced.lower(lowering_platforms=(platform,)).as_text()
     assert text.count("stablehlo.convolution") == 1
     assert ("tensor<4x4x16x8x" in text) == in_blocks
@@ -231,16 +235,17 @@ def test_an_empty_batch():
 
 
 def test_any_epilogue_sees_float32():
-    def epilogue(product, tensors, channel):
-        assert product.dtype == tensors["residual"].dtype == np.float32
-        return {"y": product * channel["bias"] - tensors["residual"]}
+    class Scaling(Epilogue):
+        def __call__(self, product, residual, bias):
+            assert product.dtype == residual.dtype == np.float32
+            return Finished(((product * bias - residual).astype(self.dtype),))
 
     def step(inputs):
-        shapes = inputs["x"].shape, inputs["kernel"].shape
-        geometry = Geometry(*shapes, True, (1, 1), ((1, 1), (0, 1)), (1, 1))
-        convolution = formulas.Convolution("forward", geometry, epilogue, {"y": "bfloat16"})
-        tensors = {name: inputs[name].astype("bfloat16") for name in ("x", "kernel", "residual")}
-        return formulas.run_with_xla(convolution, tensors, {"bias": inputs["bias"]})["y"]
+        x, kernel, residual = (inputs[k].astype("bfloat16") for k in ("x", "kernel", "residual"))
+        geometry = Geometry(x.shape, kernel.shape, True, (1, 1), ((1, 1), (0, 1)), (1, 1))
+        convolution = Convolution("forward", geometry, x.dtype, Scaling(x.dtype))
+        operands = Operands(x, kernel, tensors=residual, vectors=inputs["bias"])
+        return convolution.run_with_xla(operands).stored[0]
 
     def expected(inputs):
         return reference.conv(inputs["x"], inputs["kernel"]) * inputs["bias"] - inputs["residual"]

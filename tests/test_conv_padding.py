@@ -195,7 +195,8 @@ def test_what_goes_to_lax_has_the_checkpoint_name(implementation):
     arguments = {"window_strides": (1,), "padding": [(1, 1)], "lhs_dilation": (2,)}
     fn = partial(jbn.conv_general_dilated, **arguments, implementation=implementation)
     x, kernel = small_integers((2, 4, 5)), small_integers((6, 4, 2))
-    traced = jax.make_jaxpr(fn)(x, kernel)
+    with jax.set_mesh(jax.sharding.Mesh(jax.devices()[:1], ("device",))):
+        traced = jax.make_jaxpr(fn)(x, kernel)
     assert traced.eqns[-1].params == {"name": "conv"}
     assert implementation is None or "jbn" not in str(traced)
     np.testing.assert_array_equal(fn(x, kernel), lax.conv_general_dilated(x, kernel, **arguments))

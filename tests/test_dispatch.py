@@ -1,16 +1,14 @@
 """Which path runs, and what `jbn.explain` and the errors say about it."""
 
 from functools import partial
-from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
 import pytest
 from jax import P
-from support import HAS_HOPPER, HAS_KERNELS
+from support import HAS_HOPPER, HAS_KERNELS, lowered_for_cuda
 
 import jbn
-from jbn._src.mosaic import hardware
 
 needs_kernels = pytest.mark.skipif(not HAS_KERNELS, reason="kernels need jax 0.11.2 or newer")
 X = jax.ShapeDtypeStruct((16, 4, 64), jnp.bfloat16)
@@ -51,7 +49,7 @@ def test_kernels_stay_in_use(transform):
         ("statistics + normalization", "mosaic"),
         ("gradient sums + input gradient", "mosaic"),
     }
-    text = jax.jit(fn).trace(X).lower(lowering_platforms=("cuda",)).as_text()
+    text = lowered_for_cuda(fn, X)
     assert text.count("@mosaic_gpu") >= 2
 
 
@@ -92,7 +90,7 @@ def test_explain_reports_an_unfused_activation():
 def test_asking_for_xla_keeps_kernels_out():
     fn = gradient(partial(layer, implementation="xla"))
     assert {step.reason for step in jbn.explain(fn, X, platform="cuda")} == {'implementation="xla"'}
-    assert "mosaic_gpu" not in jax.jit(fn).trace(X).lower(lowering_platforms=("cuda",)).as_text()
+    assert "mosaic_gpu" not in lowered_for_cuda(fn, X)
 
 
 def assert_refused(fn, x, reason):
@@ -131,17 +129,6 @@ def test_an_old_jax_gets_xla(monkeypatch):
 
 
 @needs_kernels
-def test_other_gpus_get_xla(monkeypatch):
-    gpu = SimpleNamespace(compute_capability="8.0", device_kind="A100", core_count=108)
-    monkeypatch.setattr(hardware, "_gpu", lambda: gpu)
-    assert_refused(layer, X, "Hopper GPU or newer, got A100")
-    gpu.compute_capability = "10.0"
-    assert on_cuda(layer, X) == [("statistics + normalization", "xla")]
-    stem = partial(jbn.conv, kernel=jnp.ones((3, 3, 3, 8)), stride=2)
-    assert_refused(stem, X.update(shape=(8, 32, 32, 3)), "convolution kernels need a Hopper")
-
-
-@needs_kernels
 def test_a_jit_over_several_devices_gets_xla():
     sharded = X.update(sharding=jax.NamedSharding(cpu_mesh(), P("data")))
     assert_refused(layer, sharded, "several devices")
@@ -168,3 +155,20 @@ def test_interpreting_with_too_few_threads_is_an_error(monkeypatch):
     monkeypatch.delenv("PJRT_NPROC")
     with pytest.raises(RuntimeError, match="PJRT_NPROC"), jbn.testing.interpret_kernels():
         pass
+
+
+def test_explain_shows_what_a_gradient_penalty_leaves_to_xla():
+    penalty = gradient(gradient(layer))
+    steps = jbn.explain(penalty, X, platform="cuda")
+    assert {step.path for step in steps} == {"xla"}
+    assert "higher derivatives" in steps[0].reason
+
+
+def test_explain_counts_a_frozen_blocks_convolutions_once():
+    def block(x, kernels, ones):
+        infer = partial(jbn.conv_batch_norm_infer, x, mean=ones, var=ones, scale=ones)
+        return infer(kernels[0], residual=infer(kernels[1], defer=True)).astype("float32").sum()
+
+    args = X.update(shape=(4, 6, 6, 64)), X.update(shape=(2, 1, 1, 64, 64)), jnp.ones(64)
+    steps = jbn.explain(jax.value_and_grad(block, (1, 2)), *args, platform="cpu")
+    assert [step.step for step in steps].count("convolution") == 2

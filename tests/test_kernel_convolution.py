@@ -82,6 +82,12 @@ def case(*args, marks=slow, **options):
         case((2, 5, 5, 96), (3, 3), 96, "bfloat16", groups=24),
         case((2, 14, 13, 3), (7, 7), 8, "bfloat16", stride=2, padding=3, fused=True),
         case((1, 9, 20, 1), (3, 4), 6, "float16", stride=2, padding="VALID"),
+        case((3, 37, 24), (5,), 72, "bfloat16", stride=2, dilation=3, fused=True),
+        case((1, 4, 5, 6, 8), (2, 3, 2), 16, "float16", stride=(2, 1, 2)),
+        case((1, 8, 16, 72), (3, 3), 72, "bfloat16", groups=9, fused=True),
+        case((64, 9, 10, 11, 64), (3, 3, 3), 128, "bfloat16", marks=gpu),
+        case((32, 56, 56, 128), (3, 3), 128, "bfloat16", groups=32, marks=gpu),
+        case((32, 28, 28, 256), (1, 1), 512, "bfloat16", stride=2, marks=gpu),
         case((64, 64, 48, 3), (7, 7), 64, "bfloat16", stride=2, padding=3, marks=gpu),
         case(
             (3, 40, 33, 64),
@@ -183,7 +189,9 @@ def test_default_paths_of_forward_data_and_weights(shape, kernel_shape, options,
 @pytest.mark.parametrize(
     ("shape", "kernel_shape", "dtype", "options", "reason"),
     [
-        ((2, 9, 8), (3, 8, 8), "bfloat16", {}, "NHWC"),
+        ((2, 9, 8), (3, 1, 8), "bfloat16", {"groups": 8}, "NHWC"),
+        ((2, 8, 9, 9), (8, 8, 3, 3), "bfloat16", {"layout": "NCHW"}, "channels last"),
+        ((2, 32, 32, 3), (7, 7, 3, 8), "float32", {"stride": 2}, "got float32"),
         ((2, 9, 9, 8), (3, 3, 8, 8), "bfloat16", {"stride": 3}, "strides 1 and 2"),
         ((2, 9, 9, 12), (3, 3, 12, 8), "bfloat16", {}, "multiples of 8"),
         ((2, 1, 9, 8), (3, 3, 1, 8), "bfloat16", {"groups": 8}, "two or more rows"),

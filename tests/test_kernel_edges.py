@@ -81,7 +81,7 @@ HUGE = {
     "channels first": partial(norm, (3, 96, 57, 56), 1),
     "depthwise": partial(conv, (3, 57, 56, 64), (3, 3, 1, 64), groups=64),
     "dense": partial(conv, (3, 58, 56, 64), (3, 3, 64, 64), stride=2),
-    "link": partial(fused, (3, 57, 56, 64), (1, 1, 64, 64)),
+    "fused": partial(fused, (3, 57, 56, 64), (1, 1, 64, 64)),
 }
 
 

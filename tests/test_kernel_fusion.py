@@ -1,18 +1,24 @@
-"""A link's kernels against float64, with tiles that overhang every edge."""
+"""A fused layer's kernels against float64, with tiles that overhang every edge."""
 
 import math
 from functools import partial
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from support import HAS_KERNELS, lowered_for_cuda, normal
 
 import jbn
 from jbn import activations, reference
+from jbn._src.dispatch import Caller
 from jbn._src.ops.convolution.arguments import GeometryArguments
-from jbn._src.ops.fused.link import Link
-from jbn.testing import assert_matches_reference, tolerance_for
+from jbn._src.ops.fused import layer as rule
+from jbn._src.ops.pending import carrier_of
+from jbn._src.planning import Layer
+from jbn._src.steps.batch_norm import Terms
+from jbn._src.steps.moments import Input
+from jbn.testing import assert_close, assert_matches_reference, chain_tolerance
 
 pytestmark = [
     pytest.mark.kernels,
@@ -32,7 +38,7 @@ INPUTS = {
 FORWARD = "normalization + convolution + statistics"
 
 
-def link_and_reference(
+def layer_and_reference(
     shape,
     out,
     kind="pending",
@@ -40,7 +46,6 @@ def link_and_reference(
     window=1,
     stride=1,
     skip=False,
-    summed=False,
     activation="relu6",
     dtype="float16",
     implementation="mosaic",
@@ -59,8 +64,20 @@ def link_and_reference(
         # Times the count, the moments weigh as much in the gradient as `y` does.
         return y, moments.mean * moments.count, moments.var * moments.count, finished
 
-    def link(*args):
-        return results(*Link("link", geometry, implementation, f, skip, summed)(*args))
+    gain = normal(kernel_shape[-1], seed=9, mean=1, std=0.3)  # That of the batch norm to come.
+
+    def fused(tensors, terms, kernel):
+        x, residual = tensors["x"], tensors.get("residual")
+        carrier = carrier_of(x, geometry.spread(terms["gain"])) if terms else x
+        if "residual_gain" in terms:
+            carrier += carrier_of(residual, geometry.spread(terms["residual_gain"]))
+        elif residual is not None:
+            carrier += residual
+        caller, wide = Caller("layer", implementation), np.dtype("float32")
+        layer = Layer(caller, geometry, x.dtype, wide, f if terms else None, skip)
+        inputs = rule.Inputs(carrier, Terms(**terms) if terms else None, kernel)
+        _, y, *rest = rule.convolve(layer, inputs, Input(x, residual), lambda _: jnp.asarray(gain))
+        return results(y, *rest)
 
     def exact(tensors, terms, kernel):
         x, residual = tensors["x"], tensors.get("residual", 0)
@@ -70,9 +87,10 @@ def link_and_reference(
             z = (x - terms["center"]) * terms["gain"] + terms["offset"] + residual
             x = reference.activate(f, z)
         y = reference.conv(x, kernel, **options)
-        return results(y, reference.moments(y), x if skip else None)
+        carrier = jax.lax.stop_gradient(y * (1 - gain)) + y * gain
+        return results(carrier, reference.moments(y), x if skip else None)
 
-    return link, exact, (tensors, terms, kernel.astype("float32"))
+    return fused, exact, (tensors, terms, kernel.astype("float32"))
 
 
 def case(steps, *args, marks=slow, **options):
@@ -90,11 +108,10 @@ CASES = [
     case([FORWARD, ALL], (5, 6, 11, 40), None, window=3, activation="silu"),
     case(["convolution + statistics", "both gradients"], (1, 9, 9, 16), 8, "array", skip=True),
     case(
-        [FORWARD, "data gradient + gradient sums"],
+        [FORWARD, f"statistics gradient + {SUMS}"],
         (1, 5, 9, 128),
         384,
         "residual",
-        summed=True,
         skip=True,
     ),
     case([FORWARD, "statistics gradient + data gradient + gradient sums"], (1, 8, 8, 16), 328),
@@ -114,16 +131,16 @@ LARGE = [
     ((8, 224, 224, 3), 64, "array", {"window": 7, "stride": 2}),
     ((128, 7, 7, 2048), 512, "residual", {"skip": True}),
     ((8, 112, 112, 32), 16, "pending", {}),
-    ((33, 56, 56, 64), 256, "pending", {"summed": True}),
+    ((33, 56, 56, 64), 256, "pending", {}),
     ((32, 56, 56, 64), 256, "array", {}),
     ((32, 56, 56, 256), 64, "residual", {"skip": True}),
     ((32, 56, 56, 256), 64, "both pending", {"skip": True}),
     ((32, 56, 56, 256), 128, "residual", {"skip": True}),
     ((65, 28, 28, 512), 128, "both pending", {"skip": True}),
-    ((64, 28, 28, 128), 512, "pending", {"summed": True}),
+    ((64, 28, 28, 128), 512, "pending", {}),
     ((128, 14, 14, 1024), 256, "residual", {"skip": True}),
-    ((127, 14, 14, 256), 1024, "pending", {"summed": True}),
-    ((128, 7, 7, 512), 2048, "pending", {"summed": True}),
+    ((127, 14, 14, 256), 1024, "pending", {}),
+    ((128, 7, 7, 512), 2048, "pending", {}),
     ((9, 112, 112, 16), 96, "pending", {"activation": "identity"}),
     ((32, 56, 56, 24), 144, "residual", {"skip": True, "activation": "identity"}),
     ((31, 56, 56, 144), 24, "pending", {"activation": "hard_swish"}),
@@ -151,34 +168,36 @@ def integers(*shapes):
     return [random.integers(-2, 3, shape).astype(np.float16) for shape in shapes]
 
 
-def pulled_back(link, *args):
-    out, pull = jax.vjp(link, *args)
+def pulled_back(fused, *args):
+    out, pull = jax.vjp(fused, *args)
     return out, pull(out)
 
 
-def assert_agrees(link, exact, args):
-    # The input, the output, its gradient, the data gradient and the result are each rounded once.
-    bound = math.sqrt(5) * tolerance_for(args[0]["x"].dtype)
-    assert_matches_reference(link, exact, *args, tolerance=bound)
+def assert_agrees(fused, exact, args):
+    dtype = args[0]["x"].dtype
+    bound = chain_tolerance(dtype, 1, gradients=True)
+    found = assert_matches_reference(fused, exact, *args, tolerance=bound)
+    with jax.enable_x64(True):
+        assert_close(found, jax.jit(exact)(*args), tolerance=chain_tolerance(dtype, 1))
 
 
 @pytest.mark.parametrize(("steps", "args", "options"), CASES)
-def test_link_matches_reference(kernels_run, steps, args, options):
-    link, exact, arguments = link_and_reference(*args, **options)
-    explained = jbn.explain(partial(pulled_back, link), *arguments)
+def test_layer_matches_reference(kernels_run, steps, args, options):
+    fused, exact, arguments = layer_and_reference(*args, **options)
+    explained = jbn.explain(partial(pulled_back, fused), *arguments)
     assert set(steps) <= {step.step for step in explained if step.path == "mosaic"}
-    assert_agrees(link, exact, arguments)
+    assert_agrees(fused, exact, arguments)
 
 
 @gpu
 @pytest.mark.parametrize(("shape", "out", "kind", "options"), LARGE)
-def test_large_links_match_reference(shape, out, kind, options):
-    assert_agrees(*link_and_reference(shape, out, kind, **options))
+def test_large_layers_match_reference(shape, out, kind, options):
+    assert_agrees(*layer_and_reference(shape, out, kind, **options))
 
 
 @gpu
 @pytest.mark.parametrize("seed", range(32))
-def test_random_links_match_reference(seed):
+def test_random_layers_match_reference(seed):
     random = np.random.default_rng(seed)
 
     def pick(*choices):
@@ -187,21 +206,20 @@ def test_random_links_match_reference(seed):
     widths = (8, 24, 64, 72, 128, 200, 256, 384)
     window, out = pick((1, pick(*widths)), (1, pick(*widths)), (3, pick(*widths)), (3, None))
     shape = (pick(1, 3, 8, 20), pick(5, 8, 13, 16), pick(6, 8, 15, 24), pick(*widths))
-    link, exact, (tensors, terms, kernel) = link_and_reference(
+    fused, exact, (tensors, terms, kernel) = layer_and_reference(
         shape,
         out,
         pick(*INPUTS),
         window=window,
         stride=pick(1, 1, 2),
         skip=pick(False, True),
-        summed=pick(False, True),
         activation=pick("relu", "relu6", "silu", "identity", "tanh"),
         dtype=pick("float16", "bfloat16"),
     )
     if pick(False, False, True):
-        link, exact = (jax.vmap(f, (0, None, None)) for f in (link, exact))
+        fused, exact = (jax.vmap(f, (0, None, None)) for f in (fused, exact))
         tensors = {name: np.stack([t, -t[::-1]]) for name, t in tensors.items()}
-    assert_agrees(link, exact, (tensors, terms, kernel))
+    assert_agrees(fused, exact, (tensors, terms, kernel))
 
 
 @pytest.mark.parametrize(
@@ -270,7 +288,7 @@ def test_a_joined_shortcut_keeps_its_gradient_and_its_xla_path():
 @pytest.mark.parametrize(
     "position", [0, 12, 24, *(pytest.param(n, marks=slow) for n in (2, 6, 15, 19, 25))]
 )
-def test_large_links_lower_for_a_gpu(position):
+def test_large_layers_lower_for_a_gpu(position):
     shape, out, kind, options = LARGE[position]
-    link, _, arguments = link_and_reference(shape, out, kind, **options)
-    assert "mosaic_gpu" in lowered_for_cuda(partial(pulled_back, link), *arguments)
+    fused, _, arguments = layer_and_reference(shape, out, kind, **options)
+    assert "mosaic_gpu" in lowered_for_cuda(partial(pulled_back, fused), *arguments)

@@ -29,8 +29,8 @@ from jbn.testing import interpret_kernels
 if not HAS_KERNELS:
     pytest.skip("kernels need jax 0.11.2 or newer", allow_module_level=True)
 
-from jbn._src.mosaic import hardware, substitutes
-from jbn._src.mosaic.norm import schedule, tiling
+from jbn._src.mosaic import substitutes
+from jbn._src.mosaic.norm import schedule, tile_choice
 from jbn._src.mosaic.tiles import Span
 
 pytestmark = pytest.mark.kernels
@@ -53,14 +53,14 @@ def planned(monkeypatch):
     """Runs kernels as if on a tiny GPU, so that small inputs reach every schedule."""
     kinds, choose = [], schedule.choose
 
-    def choose_for(changes, sweep, view, tensors, target):
-        plan = choose(sweep, view, tensors, dataclasses.replace(target, **changes))
+    def choose_for(changes, step, operands, packs, target):
+        plan = choose(step, operands, packs, dataclasses.replace(target, **changes))
         kinds.append(kind(plan))
         return plan
 
     def start(small=False, **changes):
         if not small:  # Rows are then folded, and strips overlap, as in a large tensor.
-            for module in (tiling, view):
+            for module in (tile_choice, view):
                 monkeypatch.setattr(module, "is_small", lambda *_: False)
         monkeypatch.setattr(schedule, "choose", partial(choose_for, changes))
         return kinds
@@ -83,12 +83,12 @@ def case(expected, shape, axis, dtype="float32", *, marks=slow, **options):
         case("1 by column", (3, 1030), -1, "float16", marks=spare),
         case("1 by column", (41, 37), -1, residual=True),
         case("1 by column", (70, 3), -1, mask=(70, 1), small=True),
-        case("2 by column", (2101, 24), -1, "bfloat16", residual=True, small=True, cores=8),
+        case("2 by column", (2101, 24), -1, "bfloat16", residual=True, small=True, sms=8),
         case("1 by plane", (9, 3, 7, 7), 1, "bfloat16"),
         case("1 by plane", (16, 2, 14, 14), 1, "float16", residual=True, marks=spare),
         case("2 by column", (701, 64), -1),
         case("2 by column", (1048, 64), -1, "bfloat16", residual=True, marks=spare),
-        case("2 by column", (589, 200), -1, mask=(589, 1), cores=8, marks=spare),
+        case("2 by column", (589, 200), -1, mask=(589, 1), sms=8, marks=spare),
         case("2 by plane", (13, 1, 45, 45), 1, "bfloat16", mask=(13, 1, 45, 45)),
         case("2 by column", (1048, 64), -1, "float64", residual=True, marks=gpu),
         case("3 by plane", (37, 1, 45, 45), 1, "float64", cached_bytes=0, marks=gpu),
@@ -109,8 +109,8 @@ def case(expected, shape, axis, dtype="float32", *, marks=slow, **options):
     ],
 )
 def test_schedule_matches_reference(planned, expected, shape, axis, dtype, options):
-    options = {"cores": 1 if expected in ("stash", "cluster") else 4} | options
-    kinds = planned(**{k: options[k] for k in ("cores", "cached_bytes", "small") if k in options})
+    options = {"sms": 1 if expected in ("stash", "cluster") else 4} | options
+    kinds = planned(**{k: options[k] for k in ("sms", "cached_bytes", "small") if k in options})
     inputs = train_inputs(shape, dtype, axis=axis, residual="residual" in options)
     mask = normal(options["mask"], seed=8) > -0.5 if "mask" in options else None
     check(mosaic, train, inputs, axis=axis, activation="leaky_relu", mask=mask)
@@ -195,11 +195,6 @@ def test_clusters_under_vmap():
         return jax.vmap(partial(train, ops, axis=1, activation="silu"))(inputs)
 
     check(mosaic, mapped, batched)
-
-
-def test_a_smaller_gpu_gets_portable_clusters(monkeypatch):
-    monkeypatch.setattr(hardware, "_gpu", lambda: type("Gpu", (), {"core_count": 60}))
-    assert (hardware.local().cores, hardware.local().largest_cluster) == (60, 8)
 
 
 @settings(max_examples=60, deadline=None, derandomize=True, database=None)

@@ -5,8 +5,9 @@ transpose of the backward rule, held in a primitive whose own transpose is that 
 """
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,36 +16,29 @@ from jax.custom_derivatives import SymbolicZero, zero_from_primal
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+Tree = TypeVar("Tree")
 FlatFunction = Callable[..., Sequence[jax.Array]]
 flatten: Callable[[Any], tuple[list[Any], Any]] = jax.tree.flatten  # mypy cannot read PyTreeDef.
 
 
-def primitive_like(name: str, function_of: Callable[..., FlatFunction]) -> Primitive:
-    """A primitive that evaluates and differentiates as `function_of(**params)` does."""
+def new_primitive(name: str, *, multiple_results: bool = True) -> Primitive:
+    """A primitive that runs under jit when it is called eagerly."""
 
     def evaluate(*args: jax.Array, **params: Any) -> Sequence[jax.Array]:
         with jax.disable_jit(False):
             return jax.jit(functools.partial(primitive.bind, **params))(*args)
 
-    def result_types(*avals: Any, **params: Any) -> list[Any]:
-        return jax.make_jaxpr(function_of(**params))(*avals).out_avals
-
-    def jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tuple[Any, Any]:
-        moving = [not isinstance(t, ad.Zero) for t in tangents]
-        function = _of_some(function_of(**params), primals, moving)
-        return jax.jvp(function, _pick(primals, moving), _pick(tangents, moving))
-
     primitive = Primitive(name)
-    primitive.multiple_results = True
+    primitive.multiple_results = multiple_results
     primitive.def_impl(evaluate)
-    primitive.def_abstract_eval(result_types)
-    ad.primitive_jvps[primitive] = jvp
     return primitive
 
 
-def vmap_over(axis: Any, function: FlatFunction, dims: Sequence[int | None]) -> FlatFunction:
-    """`function` mapped over the axis that a batching rule was handed; every result is batched."""
-    return jax.vmap(function, tuple(dims), axis_size=axis.size, spmd_axis_name=axis.spmd_name)
+def jvp_of(function: FlatFunction, primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
+    """The JVP rule of a primitive that computes `function`."""
+    moving = [not isinstance(t, ad.Zero) for t in tangents]
+    partial = _of_some(function, primals, moving)
+    return jax.jvp(partial, _pick(primals, moving), _pick(tangents, moving))
 
 
 def _pick(values: Sequence[Any], chosen: Sequence[bool]) -> list[Any]:
@@ -62,8 +56,13 @@ def _of_some(f: Callable[..., Any], args: Sequence[Any], free: Sequence[bool]) -
 
 
 # Operands are `saved` values, then tangents. `push(*saved, *tangents)` is linear in the tangents
-# and `pull(*saved, *cotangents)` is its transpose.
-_linear_p = primitive_like("jbn_linear", lambda push, **_: push)
+# and `pull(*saved, *cotangents)` is its transpose. Known `types` spare a slow trace of `push`.
+_linear_p = new_primitive("jbn_linear")
+
+
+@_linear_p.def_abstract_eval
+def _linear_types(*avals: Any, push: FlatFunction, types: Any, **_: Any) -> Sequence[Any]:
+    return types or jax.make_jaxpr(push)(*avals).out_avals
 
 
 def _lower_linear(ctx: Any, *args: Any, push: FlatFunction, **_: Any) -> Any:
@@ -73,65 +72,49 @@ def _lower_linear(ctx: Any, *args: Any, push: FlatFunction, **_: Any) -> Any:
 def _transpose_linear(
     cotangents: Sequence[Any], *args: Any, pull: FlatFunction, saved: int, **_: Any
 ) -> list[Any]:
+    if all(isinstance(cotangent, ad.Zero) for cotangent in cotangents):
+        return [None] * len(args)
     results = pull(*args[:saved], *map(ad.instantiate_zeros, cotangents))
     pairs = zip(results, args[saved:], strict=True)
     return [None] * saved + [r if ad.is_undefined_primal(t) else None for r, t in pairs]
 
 
 def _batch_linear(
-    axis: Any,
-    args: Sequence[Any],
-    dims: Sequence[int | None],
-    *,
-    push: FlatFunction,
-    pull: FlatFunction,
-    saved: int,
+    axis: Any, args: Sequence[Any], dims: Sequence[int | None], **params: Any
 ) -> tuple[Any, list[int | None]]:
     if all(dim is None for dim in dims):
-        results = _linear_p.bind(*args, push=push, pull=pull, saved=saved)
+        results = _linear_p.bind(*args, **params)
         return results, [None] * len(results)
+    saved = params["saved"]
+    mapped = functools.partial(jax.vmap, axis_size=axis.size, spmd_axis_name=axis.spmd_name)
 
-    def batched_pull(*operands: jax.Array) -> list[jax.Array]:
+    def pull(*operands: jax.Array) -> list[jax.Array]:
         pull_dims = (*dims[:saved], *[0] * (len(operands) - saved))
-        pairs = zip(vmap_over(axis, pull, pull_dims)(*operands), dims[saved:], strict=True)
+        pairs = zip(mapped(params["pull"], pull_dims)(*operands), dims[saved:], strict=True)
         return [c.sum(0) if dim is None else jnp.moveaxis(c, 0, dim) for c, dim in pairs]
 
-    results = _linear_p.bind(
-        *args, push=vmap_over(axis, push, dims), pull=batched_pull, saved=saved
-    )
+    push = mapped(params["push"], tuple(dims))
+    results = _linear_p.bind(*args, push=push, pull=pull, saved=saved, types=None)
     return results, [0] * len(results)
 
 
 mlir.register_lowering(_linear_p, _lower_linear)
+ad.primitive_jvps[_linear_p] = lambda primals, tangents, push, **_: jvp_of(push, primals, tangents)
 ad.primitive_transposes[_linear_p] = _transpose_linear
 batching.fancy_primitive_batchers[_linear_p] = _batch_linear
 
 
-def _batch_together(
-    axis: Any, args: Sequence[Any], dims: Sequence[int | None]
-) -> tuple[Any, list[int | None]]:
-    batched = any(dim is not None for dim in dims)
-    if batched:
-        args = vmap_over(axis, lambda *values: values, dims)(*args)
-    return _together_p.bind(*args), [0 if batched else None] * len(args)
-
-
-_together_p = primitive_like("jbn_together", lambda: lambda *values: values)
-mlir.register_lowering(_together_p, lambda _, *values: values)
-batching.fancy_primitive_batchers[_together_p] = _batch_together
-
-
-def batched_together(tree: Any) -> Any:
-    """Under vmap, makes every leaf batched if any is."""
-    leaves, structure = flatten(tree)
-    return structure.unflatten(_together_p.bind(*leaves))
+def batched_with(tree: Tree, vector: jax.Array) -> Tree:
+    """Under vmap, makes every leaf batched if `vector` is. XLA folds it away."""
+    marker = lax.stop_gradient(vector).sum()
+    return jax.tree.map(lambda leaf: jnp.where(True, leaf, marker.astype(leaf.dtype)), tree)
 
 
 def _push_forward(vjp: Any, out: Any, tangents: Sequence[jax.Array]) -> Any:
     """Applies the transpose of `vjp`, a pytree from `jax.vjp`, to `tangents`."""
     saved, vjp_tree = flatten(vjp)
     out_leaves, out_tree = flatten(out)
-    out_types, split = [jax.typeof(leaf) for leaf in out_leaves], len(saved)
+    out_types, split = tuple(jax.typeof(leaf).to_tangent_aval() for leaf in out_leaves), len(saved)
 
     def pull(*args: jax.Array) -> list[jax.Array]:
         return list(vjp_tree.unflatten(args[:split])(out_tree.unflatten(args[split:])))
@@ -141,7 +124,8 @@ def _push_forward(vjp: Any, out: Any, tangents: Sequence[jax.Array]) -> Any:
         _, transposed = jax.vjp(functools.partial(pull, *args[:split]), *zeros)
         return list(transposed(list(args[split:])))
 
-    return out_tree.unflatten(_linear_p.bind(*saved, *tangents, push=push, pull=pull, saved=split))
+    dots = _linear_p.bind(*saved, *tangents, push=push, pull=pull, saved=split, types=out_types)
+    return out_tree.unflatten(dots)
 
 
 def transposed(
@@ -160,7 +144,7 @@ def transposed(
     return jax.linear_transpose(linear, like.update(shape=shape, sharding=sharding))(cotangent)[0]
 
 
-def vary_together(tree: Any, like: Any = ()) -> Any:
+def vary_together(tree: Tree, like: Any = ()) -> Tree:
     """Under `shard_map`, makes each leaf vary over every axis that any leaf, or `like`, does."""
 
     def axes(x: jax.Array) -> frozenset[Any]:
@@ -175,13 +159,12 @@ def vary_together(tree: Any, like: Any = ()) -> Any:
     return jax.tree.map(vary, tree)
 
 
-def vary_at_once(vectors: dict[str, jax.Array], like: Any) -> dict[str, jax.Array]:
+def vary_at_once(vectors: Tree, like: Any) -> Tree:
     """`vary_together` for vectors of one shape, whose gradients then share one all-reduce."""
-    varied = vary_together(vectors, like)
-    if all(varied[name] is vector for name, vector in vectors.items()):
+    leaves, structure = flatten(vectors)
+    if all(map(operator.is_, vary_together(leaves, like), leaves)):
         return vectors
-    stacked = vary_together(jnp.stack(list(vectors.values())), like)
-    return dict(zip(vectors, stacked, strict=True))
+    return structure.unflatten(jnp.unstack(vary_together(jnp.stack(leaves), like)))
 
 
 def as_gradient_of(primal_type: Any, gradient: jax.Array) -> jax.Array:
@@ -217,46 +200,52 @@ def with_derivative_of(plain: Callable[..., Any], fast: Callable[..., Any], *arg
 
 def with_custom_vjp(
     forward: Callable[..., tuple[Any, Any, Any]],
-    backward: Callable[[Any, Any], dict[str, jax.Array]],
-    inputs: dict[str, jax.Array],
+    backward: Callable[[Any, Any], Tree],
+    inputs: Tree,
+    constants: Any = None,
 ) -> tuple[Any, Any]:
     """Calls a `jax.custom_vjp` function that also has forward mode and higher derivatives.
 
     Neither rule may hold a collective. Under vmap, every leaf of `out` must be batched as soon as
-    one input is, or JAX sums its tangents.
+    one argument is, or JAX sums its tangents.
 
     Args:
-        forward: `forward(inputs, saving=...)` returns `(out, aux, saved)`. `aux` has no
+        forward: `forward(inputs, constants, saving=...)` returns `(out, aux, saved)`. `aux` has no
             derivative, and `saved` is ignored unless `saving`.
-        backward: `backward(saved, cotangent)` returns gradients by their inputs' names. Inputs
-            that it leaves out have none.
-        inputs: Arrays by name.
+        backward: `backward(saved, cotangent)` returns the gradients, in the structure of `inputs`.
+        inputs: A pytree of float arrays.
+        constants: A pytree of arrays that get no gradient, because they have none or because one
+            of `inputs` receives it for them. Higher derivatives still see how they move.
 
     Returns:
         `(out, aux)`.
     """
-    inputs = vary_together(inputs)
-    types = {name: jax.typeof(value) for name, value in inputs.items()}
+    inputs, constants = vary_together((inputs, constants))
+    types = jax.tree.map(jax.typeof, inputs)
 
     @jax.custom_vjp
-    def reversible(inputs: Any) -> tuple[Any, Any]:
-        return forward(inputs, saving=False)[:2]
+    def reversible(inputs: Tree, constants: Any) -> tuple[Any, Any]:
+        return forward(inputs, constants, saving=False)[:2]
 
-    def forward_rule(inputs: Any) -> tuple[tuple[Any, Any], Any]:
-        out, aux, saved = forward(inputs, saving=True)
+    def forward_rule(inputs: Tree, constants: Any) -> tuple[tuple[Any, Any], Any]:
+        out, aux, saved = forward(inputs, constants, saving=True)
         return (out, aux), saved
 
-    def backward_rule(saved: Any, cotangents: tuple[Any, Any]) -> tuple[Any]:
-        found = backward(saved, cotangents[0])
-        return ({k: as_gradient_of(t, found[k]) if k in found else None for k, t in types.items()},)
+    def backward_rule(saved: Any, cotangents: tuple[Any, Any]) -> tuple[Tree, None]:
+        return jax.tree.map(as_gradient_of, types, backward(saved, cotangents[0])), None
 
-    def jvp(primals: tuple[Any], tangents: tuple[Any]) -> tuple[Any, Any]:
-        function, values, dots = _moving(reversible, primals[0], tangents[0])
+    def jvp(primals: tuple[Tree, Any], tangents: tuple[Tree, Any]) -> tuple[Any, Any]:
+        function, values, dots = _moving(
+            lambda inputs: reversible(inputs, primals[1]), primals[0], tangents[0]
+        )
+        if not values:
+            results = both_modes(*primals)
+            return results, zero_from_primal(results, symbolic_zeros=True)
         out, vjp, aux = jax.vjp(function, *values, has_aux=True)
         out_dot = _push_forward(vjp, out, dots)
         return (out, aux), (out_dot, zero_from_primal(aux, symbolic_zeros=True))
 
     reversible.defvjp(forward_rule, backward_rule)
-    both_modes = jax.custom_jvp(lambda inputs: reversible(inputs))
+    both_modes = jax.custom_jvp(lambda inputs, constants: reversible(inputs, constants))
     both_modes.defjvp(jvp, symbolic_zeros=True)
-    return both_modes(inputs)
+    return both_modes(inputs, constants)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 from jax.extend.core import jaxprs_in_params
+from jax.interpreters import partial_eval as pe
 
 from jbn._src import dispatch
 
@@ -33,20 +34,12 @@ class Explanation(tuple[ExplainedStep, ...]):
         return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
-def _step_equations(jaxpr: Any) -> Iterator[Any]:
+def step_equations(jaxpr: Any) -> Iterator[Any]:
     for equation in jaxpr.eqns:
         if equation.primitive is dispatch.step_p:
             yield equation
         for inner in jaxprs_in_params(equation.params):
-            yield from _step_equations(inner)
-
-
-def _shapes(equation: Any) -> str:
-    if described := equation.params["step"].geometry:
-        return described
-    avals = [variable.aval for variable in equation.invars]
-    size = max((aval.size, aval.ndim) for aval in avals)
-    return " ".join(f"{a.dtype}{list(a.shape)}" for a in avals if (a.size, a.ndim) == size)
+            yield from step_equations(inner)
 
 
 def explain(fn: Callable[..., Any], *args: Any, platform: str | None = None) -> Explanation:
@@ -61,12 +54,15 @@ def explain(fn: Callable[..., Any], *args: Any, platform: str | None = None) -> 
     Returns:
         A tuple of records with the fields `operation`, `step`, `shapes`, `path` and `reason`.
     """
-    # A new function, so that no cached lowering hides the choices.
-    traced = jax.jit(lambda *values: fn(*values)).trace(*args)
     with dispatch.recording_choices() as choices:
+        traced = jax.jit(fn).trace(*args)
         traced.lower(lowering_platforms=(platform,) if platform else None)
-    return Explanation(
-        ExplainedStep(step.operation, step.name, _shapes(equation), *choices[step])
-        for equation in _step_equations(traced.jaxpr.jaxpr)
-        if (step := equation.params["step"]) in choices  # The rest is dead code.
-    )
+    jaxpr = traced.jaxpr.jaxpr
+    rows = []
+    for equation in step_equations(pe.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0]):
+        call = equation.params["call"]
+        if choice := choices.get((call, tuple(operand.aval for operand in equation.invars))):
+            rows.append(
+                ExplainedStep(call.caller.operation, call.name, call.program.shapes, *choice)
+            )
+    return Explanation(rows)

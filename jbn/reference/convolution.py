@@ -201,5 +201,5 @@ def is_channels_first(layout: str | None) -> bool:
 def _with_bias(y: jax.Array, bias: ArrayLike | None, layout: str | None) -> jax.Array:
     if bias is None:
         return y
-    trailing = y.ndim - 2 if is_channels_first(layout) else 0
-    return y + as_float64(bias).reshape(-1, *[1] * trailing)
+    axis = 1 if is_channels_first(layout) else y.ndim - 1
+    return y + as_float64(bias).reshape([-1 if i == axis else 1 for i in range(y.ndim)])

@@ -1,66 +1,40 @@
-"""Mosaic GPU kernels, and what they take. Pallas is imported only when one is lowered."""
+"""Mosaic GPU kernels. Pallas is imported only when one is planned."""
+
+from typing import Any
 
 import jax
 
-from jbn._src.mosaic import hardware
-from jbn._src.mosaic.conv import support
-from jbn._src.steps.convolution import Convolution
-from jbn._src.steps.sweep import Sweep, Values
-from jbn._src.steps.view import View
+from jbn._src.mosaic import substitutes
+from jbn._src.mosaic.program import Plan, Step
+from jbn._src.mosaic.target import HOPPER, Target, require
+from jbn._src.steps.reduce_map import ReduceMap
 
 _OLDEST_JAX = (0, 11, 2)
 
 
-def _obstacle(tensors: Values) -> str | None:
-    """Why no kernel at all can take these tensors."""
-    if jax.__version_info__ < _OLDEST_JAX:
-        return f"kernels need jax {'.'.join(map(str, _OLDEST_JAX))} or newer, got {jax.__version__}"
-    for tensor in tensors.values():
-        if not all(isinstance(size, int) for size in tensor.shape):
-            return f"kernels need a fixed shape, got {tensor.shape}"
-        if not tensor.size:
-            return f"the array is empty, of shape {tensor.shape}"
-    return None
+def plan(step: Step, operands: Any, target: Target) -> Plan:
+    """The kernel for a step with operands of these types. Raises `Unsupported` if there is none."""
+    oldest = ".".join(map(str, _OLDEST_JAX))
+    require(
+        jax.__version_info__ >= _OLDEST_JAX,
+        f"kernels need jax {oldest} or newer, got {jax.__version__}",
+    )
+    require(target.generation >= HOPPER, f"kernels need a Hopper GPU or newer, got {target.name}")
+    for array in jax.tree.leaves(operands):
+        is_fixed = all(isinstance(size, int) for size in array.shape)
+        require(is_fixed, f"kernels need a fixed shape, got {array.shape}")
+        require(array.size, f"the array is empty, of shape {array.shape}")
+        is_double = array.dtype == jax.numpy.float64
+        require(not (is_double and target.interpreted), "interpreted kernels do not take float64")
+    substitutes.require_lowerable(step)
+    if isinstance(step, ReduceMap):
+        from jbn._src.mosaic.norm import launches
 
+        found = launches.plan(step, operands, target)
+    else:
+        from jbn._src.mosaic.conv import families
 
-def _target(interpreted: bool) -> hardware.Hardware:
-    return hardware.INTERPRETER if interpreted else hardware.local()
-
-
-def sweep_obstacle(view: View, tensors: Values) -> str | None:
-    """Why the kernels cannot run a sweep over these tensors."""
-    if obstacle := _obstacle(tensors):
-        return obstacle
-    if not view.is_adjacent:
-        return f"kernels need the feature axes to be adjacent, got axes {view.axes}"
-    if max(view.rows, view.row_length) > hardware.LONGEST_AXIS:
-        return f"kernels take up to 2**30 rows of up to 2**30 elements, got shape {view.shape}"
-    return None
-
-
-def run_sweep(
-    sweep: Sweep, view: View, tensors: Values, channel: Values, *, interpreted: bool
-) -> tuple[Values, Values]:
-    """Returns the per-channel results and the output tensors, from kernels."""
-    from jbn._src.mosaic.norm import runner
-
-    return runner.run(sweep, view, tensors, channel, _target(interpreted))
-
-
-def convolution_obstacle(convolution: Convolution, tensors: Values) -> str | None:
-    """Why the kernels cannot run a convolution of these tensors."""
-    return _obstacle(tensors) or support.obstacle(convolution, tensors)
-
-
-def convolution_drawback(convolution: Convolution, tensors: Values) -> str | None:
-    """Why XLA is the better default for a convolution that the kernels can run."""
-    return support.drawback(convolution, tensors)
-
-
-def run_convolution(
-    convolution: Convolution, tensors: Values, channel: Values, *, interpreted: bool
-) -> Values:
-    """Returns the output tensors, from kernels."""
-    from jbn._src.mosaic.conv import runner
-
-    return runner.run(convolution, tensors, channel, _target(interpreted))
+        found = families.plan(step, operands, target)
+    if target.generation != HOPPER:
+        return found._replace(slower=f"kernels are tested on Hopper GPUs alone, got {target.name}")
+    return found

@@ -10,6 +10,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from jbn._src.mosaic.modules import standard_modes
+
 Kernels = Callable[..., Sequence[jax.Array]]
 
 # The interpreter has one global state, and must not see its caller's mesh or other context.
@@ -26,17 +28,11 @@ def require_threads() -> None:
         )
 
 
-def obstacle(operands: Sequence[Any]) -> str | None:
-    """The interpreter calls back on threads that `jax.enable_x64` does not reach."""
-    is_double = any(operand.dtype == np.float64 for operand in operands)
-    return "interpreted kernels do not take float64" if is_double else None
-
-
 def _interpret(kernels: Kernels, args: Sequence[np.ndarray]) -> list[np.ndarray]:
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
     mode = plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True))
-    with mode, contextlib.redirect_stdout(io.StringIO()) as log:
+    with mode, standard_modes(args), contextlib.redirect_stdout(io.StringIO()) as log:
         results = [np.asarray(result) for result in kernels(*args)]
     if "RACE DETECTED" in log.getvalue():  # jax 0.11.2 prints a race and goes on.
         raise RuntimeError(log.getvalue().split("\n\n")[0])

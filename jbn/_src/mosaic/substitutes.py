@@ -2,9 +2,11 @@
 
 Mosaic GPU cannot lower most of these. It has `tanh` only slow or coarse, and divides slowly.
 All stay within about 1e-6 on the GPU's approximate `exp2`, `log2` and `rsqrt`.
-float64 has no such instructions, and gets `EXACT_SUBSTITUTES`.
+float64 has no such instructions, and gets `EXACT_SUBSTITUTES`. Only primitives are replaced,
+each on its whole domain, so a user's own activation keeps its meaning.
 """
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -13,7 +15,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import Literal
+from jax.extend.core import Literal, jaxprs_in_params
+
+from jbn._src.mosaic.target import require
+from jbn.activations import Activation
 
 # A least-squares fit of log(exp(z * z) * erfc(z) / t) in t = 2 / (2 + z), for z in [0, 11].
 # Its error, which is the relative error of erfc, is below 1e-6.
@@ -56,20 +61,41 @@ def _erfc(x: Array) -> Array:
 
 
 def _pow(base: Array, exponent: Any) -> Array:
-    """For a positive base."""
-    if not isinstance(exponent, jax.core.Tracer) and float(exponent) in (0, 1, 2, 3):
+    if isinstance(exponent, jax.core.Tracer):
+        exponent = exponent.astype(jnp.result_type(base))
+        is_whole, is_odd = (jnp.round(e) == e for e in (exponent, (exponent - 1) * 0.5))
+        size = jnp.where((exponent == 0) | (jnp.abs(base) == 1), 1.0, _raised(base, exponent))
+        return jnp.where(
+            base < 0, jnp.where(is_whole, jnp.where(is_odd, -size, size), jnp.nan), size
+        )
+    exponent = float(exponent)
+    if exponent in (0, 1, 2, 3, 4):
         return functools.reduce(jnp.multiply, [base] * int(exponent), jnp.ones_like(base))
-    return lax.exp2(jnp.log2(base) * exponent)
+    size = _raised(base, exponent)
+    if not exponent.is_integer():
+        return jnp.where(base < 0, jnp.nan, size)
+    return jnp.where(base < 0, -size, size) if exponent % 2 else size
+
+
+def _raised(base: Array, exponent: Any) -> Array:
+    return lax.exp2(jnp.log2(jnp.abs(base)) * exponent)
+
+
+def _max(a: Array, b: Any) -> Array:
+    """As a select, a ReLU folds into the conversion to half precision."""
+    is_zero = not isinstance(b, jax.core.Tracer) and b == 0
+    return jnp.where(a <= 0, 0.0, a) if is_zero else lax.max(a, b)
 
 
 SUBSTITUTES: dict[str, Callable[..., Array]] = {
+    "add_any": lax.add,
     "erfc": _erfc,
     "expm1": _expm1,
     "is_finite": lambda x: jnp.abs(x) < jnp.inf,
     "log1p": _log1p,
     "logistic": lambda x: _reciprocal(1 + jnp.exp(-x)),
+    "max": _max,
     "pow": _pow,
-    "relu": lambda x: jnp.where(x <= 0, 0.0, x),  # Folds into the conversion to half precision.
     "stop_gradient": lambda x: x,
     "tanh": _tanh,
 }
@@ -93,7 +119,38 @@ EXACT_SUBSTITUTES: dict[str, Callable[..., Array]] = SUBSTITUTES | {
     "logistic": lambda x: 1 / (1 + jnp.exp(-x)),
     "tanh": jnp.tanh,
 }
-_CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr"}
+_CALLS = ("jit", "custom_jvp_call", "custom_vjp_call")
+_ELEMENTWISE = """abs add and broadcast_in_dim clamp convert_element_type cos div eq erf exp exp2
+    ge gt integer_pow le log lt min mul ne neg not or round rsqrt select_n sign sin sqrt square sub
+    xor"""
+_LOWERABLE = {*_CALLS, *SUBSTITUTES, *_ELEMENTWISE.split()}
+
+
+def users_activations(value: Any) -> list[Activation]:
+    """Those that jbn does not define, anywhere inside a step or a kernel."""
+    if isinstance(value, Activation):
+        return [] if type(value).__module__.startswith("jbn.") else [value]
+    if dataclasses.is_dataclass(value):
+        value = tuple(getattr(value, field.name) for field in dataclasses.fields(value))
+    return (
+        [f for part in value for f in users_activations(part)] if isinstance(value, tuple) else []
+    )
+
+
+def _primitives(jaxpr: Any) -> set[str]:
+    inner = (_primitives(j) for e in jaxpr.eqns for j in jaxprs_in_params(e.params))
+    return {equation.primitive.name for equation in jaxpr.eqns}.union(*inner)
+
+
+def require_lowerable(step: Any) -> None:
+    """A tile is not the tensor, so a user's activation must be elementwise as well as lowerable."""
+    x = jax.ShapeDtypeStruct((2, 2), jnp.float32)
+    for f in users_activations(step):
+        traced = jax.make_jaxpr(lambda x, f=f: (f.value(x), f.pull(x, x)))(x)
+        lacking = sorted(_primitives(traced.jaxpr) - _LOWERABLE) + ["an array"] * bool(
+            traced.consts
+        )
+        require(not lacking, f"{type(f).__name__} uses {', '.join(lacking)}, which kernels lack")
 
 
 def _evaluate(closed: Any, args: Sequence[Any]) -> list[Any]:
@@ -105,12 +162,17 @@ def _evaluate(closed: Any, args: Sequence[Any]) -> list[Any]:
 
     for equation in jaxpr.eqns:
         primitive, operands = equation.primitive, read(equation.invars)
-        name = equation.params["name"] if primitive.name == "jit" else primitive.name
-        if name in SUBSTITUTES:
-            is_double = equation.invars[0].aval.dtype == jnp.float64
-            results = [(EXACT_SUBSTITUTES if is_double else SUBSTITUTES)[name](*operands)]
+        dtype = equation.invars[0].aval.dtype if operands else jnp.dtype(bool)
+        if primitive.name in SUBSTITUTES and jnp.issubdtype(dtype, jnp.floating):
+            substitute = (EXACT_SUBSTITUTES if dtype == jnp.float64 else SUBSTITUTES)[
+                primitive.name
+            ]
+            if dtype.itemsize < 4:
+                operands = [jnp.asarray(operand, jnp.float32) for operand in operands]
+            results = [substitute(*operands).astype(equation.outvars[0].aval.dtype)]
         elif primitive.name in _CALLS:
-            results = _evaluate(equation.params[_CALLS[primitive.name]], operands)
+            inner = equation.params["jaxpr" if primitive.name == "jit" else "call_jaxpr"]
+            results = _evaluate(inner, operands)
         else:
             result = primitive.bind(*operands, **equation.params)
             results = result if primitive.multiple_results else [result]

@@ -12,7 +12,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jbn._src.mosaic import versions
 from jbn._src.steps.geometry import ceil_div
-from jbn._src.steps.sweep import Across
+from jbn._src.steps.reduce_map import Across
 
 LANES, WARPS = 32, 4
 THREADS = LANES * WARPS
@@ -27,6 +27,13 @@ def power_of_two_below(n: int) -> int:
 def power_of_two_in(n: int) -> int:
     """The largest power of two that divides `n`."""
     return n & -n
+
+
+def tiled_layout(tiles: Any, warp_axes: Any, lane_axes: Any) -> Any:
+    """The layout that spreads these axes of a tiled array over warps and lanes."""
+    layout = mgpu.TiledLayout(plgpu.Tiling(tiles), warp_axes, lane_axes, -1, _check_canonical=False)
+    layout = layout.canonicalize()
+    return plgpu.Layout.TILED(layout.tiling, layout.warp_dims, layout.lane_dims, layout.vector_dim)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,15 +98,10 @@ class Tile:
             return (plgpu.Replicated(times),) if times > 1 else ()
 
         # Tiled, the axes end in (warp row, warp column, lane row, lane column, vector).
-        layout = mgpu.TiledLayout(
-            plgpu.Tiling((group_tile, warp_tile, (self.vector,))),
+        return tiled_layout(
+            (group_tile, warp_tile, (self.vector,)),
             (*repeated(WARPS // math.prod(self.warps)), -5, -4),
             (*repeated(LANES // math.prod(self.lanes)), -3, -2),
-            -1,
-            _check_canonical=False,
-        ).canonicalize()
-        return plgpu.Layout.TILED(
-            layout.tiling, layout.warp_dims, layout.lane_dims, layout.vector_dim
         )
 
     def load(self, ref: Any, along: int = 0) -> Array:

@@ -9,19 +9,19 @@ from jax.typing import ArrayLike
 from jbn._src import checks
 from jbn._src.ops.convolution import arguments
 from jbn._src.ops.convolution.arguments import Padding, Sizes
-from jbn._src.ops.pending import Pending
+from jbn._src.ops.pending import Pending, Unfinished, array_of
 from jbn._src.ops.window_max import pool
 from jbn._src.steps.geometry import Geometry
+from jbn._src.steps.moments import Input
 from jbn.activations import Identity, LeakyRelu, Relu, Sigmoid, Softplus
 
 
-def _keeps_order(x: Pending, geometry: Geometry) -> bool:
+def _keeps_order(x: Unfinished, geometry: Geometry) -> bool:
     """Whether finishing `x` is monotonic in each channel, with no gradient where it makes ties."""
     f = x.activation
     # Not `ClippedRelu`: a value at the ceiling has a gradient, and ties with those above it.
     rises = type(f) in (Identity, Relu, Sigmoid, Softplus) or (type(f) is LeakyRelu and f.slope > 0)
-    is_per_channel = bool(x.terms) and x.terms["gain"].ndim == 1 and len(x.tensors) == 1
-    return rises and is_per_channel and x.axis % x.ndim == geometry.channel_axis
+    return rises and x.tensors.residual is None and x.axis == geometry.channel_axis
 
 
 def max_pool(
@@ -46,11 +46,12 @@ def max_pool(
     """
     pending = x if isinstance(x, Pending) else Pending.of(checks.float_array("x", x))
     geometry = arguments.of_pooling(pending.shape, window, stride, padding, layout)
-    if _keeps_order(pending, geometry):
+    content = pending.content
+    if isinstance(content, Unfinished) and _keeps_order(content, geometry):
         # A negative gain makes the smallest value the largest, and a gain of 0 makes them all tie.
-        gain = pending.terms["gain"]
+        gain = content.terms.gain
         sign = jnp.where(jnp.isnan(gain), 0, jnp.sign(gain))
-        (y,) = pool(geometry, pending.tensors["x"], sign)
-        return dataclasses.replace(pending, tensors={"x": y})
-    (y,) = pool(geometry, pending.value(), None)
-    return Pending.of(y) if isinstance(x, Pending) else y
+        y, carrier = pool(geometry, content.tensors.x, sign, content.carrier)
+        return Pending(dataclasses.replace(content, tensors=Input(y), carrier=carrier))
+    (y,) = pool(geometry, array_of(content), None)
+    return Pending(y) if isinstance(x, Pending) else y

@@ -114,14 +114,17 @@ def _unrolled(
 def _picked(geometry: Geometry, x: Array, chosen: Array, value: Array) -> Array:
     """Gives `value`, which is `x` at the `chosen` taps, its derivative."""
 
-    def forward(inputs: dict[str, Array], saving: bool) -> tuple[Array, None, Array]:
+    def forward(
+        x: Array, constants: tuple[Array, Array], saving: bool
+    ) -> tuple[Array, None, Array]:
+        chosen, value = constants
         # A higher derivative differentiates the saving pass, so that needs this rule too.
-        return _picked(geometry, **inputs) if saving else inputs["value"], None, inputs["chosen"]
+        return _picked(geometry, x, chosen, value) if saving else value, None, chosen
 
-    def backward(chosen: Array, dy: Array) -> dict[str, Array]:
-        return {"x": _routed(geometry, dy, chosen)}
+    def backward(chosen: Array, dy: Array) -> Array:
+        return _routed(geometry, dy, chosen)
 
-    return with_custom_vjp(forward, backward, {"x": x, "chosen": chosen, "value": value})[0]
+    return with_custom_vjp(forward, backward, x, (chosen, value))[0]
 
 
 def _by_axis(geometry: Geometry, spatial: Any, others: Any) -> list[Any]:

@@ -1,1 +1,1 @@
-"""The arithmetic, as `jax.numpy` functions that both XLA and the kernels trace."""
+"""What a step computes, as typed and hashable values, with its formulas and its XLA path."""

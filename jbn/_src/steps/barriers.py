@@ -11,6 +11,8 @@ def unchanged(values: Any) -> Any:
 
 def afresh(values: Any) -> Any:
     """Makes a GPU compute again from `values`, where it would store a whole tensor of terms."""
+    if values is None:
+        return None
     return lax.platform_dependent(values, cuda=lax.optimization_barrier, default=unchanged)
 
 

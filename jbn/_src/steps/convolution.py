@@ -1,71 +1,149 @@
-"""A convolution step: one of three products, between an elementwise prologue and epilogue.
+"""The convolution step: one of three products, between an elementwise prologue and epilogue.
 
-`x`, `kernel` and `dy` are the three sides of one trilinear form, and each direction computes one
-side from the other two. `run_with_xla` here and the kernels are the two ways to run a step.
+`x`, the kernel and `dy` are the three sides of one trilinear form, and each direction computes one
+side from the other two. Prologues and epilogues are hashable values, whose operands are pytrees of
+their own types. They see them widened to float32 or more.
 """
 
+import abc
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
+import numpy as np
 from jax import Array, lax
 
 from jbn._src import checks
-from jbn._src.steps import products, stem
-from jbn._src.steps.geometry import OPERANDS, PRODUCTS, Direction, Geometry, Shape
-from jbn._src.steps.sweep import Reduction, Sweep, Values
+from jbn._src.steps import products
+from jbn._src.steps.geometry import Direction, Geometry, Shape
+from jbn._src.steps.reduce_map import Reduction
+from jbn._src.steps.stem import Stem, is_stem
 from jbn._src.steps.view import View
-from jbn.activations import Activation
-
-Epilogue = Callable[[Array, Values, Values], Values]
 
 
-PREPARED = "prepared"
-SHORTCUT = {"x": "shortcut_x", "kernel": "shortcut_kernel"}
+@dataclasses.dataclass(frozen=True)
+class Prologue(abc.ABC):
+    """Gives the source from tensors and vectors. It is then padded, and may be rounded."""
+
+    @abc.abstractmethod
+    def __call__(self, tensors: Any, vectors: Any) -> Array: ...
+
+    def before_rounding(self, tensors: Any, vectors: Any, dtype: np.dtype) -> Array:
+        """The source, where it is about to be rounded to `dtype`."""
+        return self(tensors, vectors)
 
 
-class Prologue(NamedTuple):
-    """An elementwise `formula(tensors, channel)` that gives the source, and the names it reads.
+class Finished(NamedTuple):
+    """What an epilogue makes of the product.
 
-    It works in float32 or wider, and its result is padded. It may be rounded to the source's type.
+    Attributes:
+        stored: The outputs, in the epilogue's `dtype`.
+        summed: The tensors of the epilogue's reduction.
+        input: In a data gradient, the forward direction's source, for the weight gradient.
     """
 
-    formula: Callable[[Values, Values], Array]
-    tensors: tuple[str, ...]
-    vectors: tuple[str, ...]
+    stored: tuple[Array, ...]
+    summed: Any = None
+    input: Array | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Epilogue:
+    """Stores the product in `dtype`. Subclasses compute more from it."""
+
+    dtype: np.dtype
+
+    stores_product: ClassVar[bool] = True
+    is_free_in_cudnn: ClassVar[bool] = True
+
+    @property
+    def outputs(self) -> int:
+        """How many tensors it stores."""
+        return 1
+
+    @property
+    def reduction(self) -> Reduction | None:
+        return None
+
+    @property
+    def product_type(self) -> np.dtype:
+        """The narrowest type to which the product may be rounded first."""
+        return self.dtype
+
+    @property
+    def cudnn_type(self) -> np.dtype:
+        """The same, where XLA folds the epilogue into a cuDNN call, which works in float32."""
+        return self.product_type
+
+    def __call__(self, product: Array, tensors: Any, vectors: Any) -> Finished:
+        return Finished((product.astype(self.dtype),))
+
+    def with_xla(self, product: Array, tensors: Any, vectors: Any) -> Finished:
+        """The same, from operands that are not yet widened."""
+        return self(*widened((product, tensors, vectors), product.dtype))
+
+
+def widened(tree: Any, like: Any = np.float32) -> Any:
+    """Each array in the working type of the type `like`."""
+    return jax.tree.map(lambda array: array.astype(checks.working_type(like)), tree)
+
+
+class Operands(NamedTuple):
+    """A convolution's arrays.
+
+    Attributes:
+        source: What the window slides over: `x`, or `dy` for the data gradient. With a prologue,
+            that one's tensors.
+        other: The kernel, or `dy` for the weight gradient.
+        source_vectors: The prologue's.
+        tensors: The epilogue's, in the product's shape.
+        vectors: The epilogue's.
+        shortcut: The input and the kernel of the step's `shortcut`.
+    """
+
+    source: Any
+    other: Array
+    source_vectors: Any = None
+    tensors: Any = None
+    vectors: Any = None
+    shortcut: tuple[Array, Array] | None = None
+
+
+class Results(NamedTuple):
+    """The epilogue's outputs and totals, and what else the step asks for."""
+
+    stored: tuple[Array, ...]
+    totals: Any = None
+    source: Array | None = None
+    dkernel: Array | None = None
 
 
 @dataclasses.dataclass(frozen=True)
 class Convolution:
-    """What to compute. Its two `OPERANDS` have one float type.
+    """What to compute.
 
     Attributes:
-        epilogue: An elementwise formula from the product, the other tensors and the per-channel
-            values, all float32 or wider, to the outputs. `None` outputs the product itself, under
-            its name in `PRODUCTS`.
-        out_types: The outputs that are stored, and the type of each. `PREPARED` is the prologue's
-            result. A data gradient may add `dkernel`, the weight gradient for its epilogue's
-            result `input`.
-        prologue: Gives the source operand.
-        totals: Reduces the other tensors and the epilogue's results, or else the product as `x`.
-            Its per-channel results join the outputs.
-        shortcut: A second convolution, of the tensors named in `SHORTCUT`. Its product is the
-            epilogue's `residual`.
+        dtype: That of both sides of the product.
+        stores_source: Whether the prologue's result is an output too.
+        dkernel_type: If given, a data gradient also computes the weight gradient, in this type.
+        shortcut: A second convolution, whose product the epilogue gets as its `tensors`.
+        guarded: Whether the XLA path has a primitive that `partitioning` may need.
     """
 
     direction: Direction
     geometry: Geometry
-    epilogue: Epilogue | None
-    out_types: Mapping[str, Any]
+    dtype: np.dtype
+    epilogue: Epilogue
     prologue: Prologue | None = None
-    totals: Sweep | None = None
+    stores_source: bool = False
+    dkernel_type: np.dtype | None = None
     shortcut: Geometry | None = None
+    guarded: bool = True
 
     @property
-    def source(self) -> str:
-        return OPERANDS[self.direction][0]
+    def source_shape(self) -> Shape:
+        return self.geometry.output_shape if self.direction == "data" else self.geometry.input_shape
 
     @property
     def product_shape(self) -> Shape:
@@ -73,113 +151,71 @@ class Convolution:
         return self.geometry.input_shape if self.direction == "data" else self.geometry.output_shape
 
     @property
-    def reduction(self) -> Reduction | None:
-        return self.totals.reduction if self.totals else None
+    def has_both_gradients(self) -> bool:
+        return self.dkernel_type is not None
 
     @property
-    def with_weights(self) -> bool:
-        """Whether it computes both gradients."""
-        return self.direction == "data" and "dkernel" in self.out_types
+    def is_training(self) -> bool:
+        """Whether it does part of batch norm's training, where any NaN reaches a whole channel."""
+        return bool(self.prologue or self.epilogue.reduction or self.has_both_gradients)
 
     @property
-    def stored(self) -> dict[str, Any]:
-        """The types of the outputs that have the product's shape."""
-        apart = (PREPARED, "dkernel") if self.with_weights else (PREPARED,)
-        return {name: dtype for name, dtype in self.out_types.items() if name not in apart}
+    def overflows_in_cudnn(self) -> bool:
+        """Whether the product needs more range than its operands' type, in which cuDNN gives it."""
+        return self.dtype == np.float16 and self.epilogue.cudnn_type != self.dtype
 
-    @property
-    def is_link(self) -> bool:
-        """Whether it does more than an epilogue. Its product may then be rounded before that."""
-        return bool(self.prologue or self.totals or self.with_weights)
+    def describe(self, operands: Operands) -> str:
+        return self.geometry.describe(self.dtype)
 
-    def split_tensors(self, tensors: Values) -> tuple[Values, Values]:
-        """The tensors that make the source, and those of the epilogue."""
-        names = self.prologue.tensors if self.prologue else (self.source,)
-        apart = (*names, *OPERANDS[self.direction], *SHORTCUT.values())
-        return {k: tensors[k] for k in names}, {k: v for k, v in tensors.items() if k not in apart}
+    def _product(
+        self, direction: Direction, geometry: Geometry, *sides: Array, dtype: Any
+    ) -> Array:
+        def by_lax(geometry: Geometry, source: Array, other: Array) -> Array:
+            return products.by_lax(direction, geometry, source, other, dtype, guarded=self.guarded)
 
-    def split_channel(self, channel: Values) -> tuple[Values, Values]:
-        """The per-channel values of the prologue, and those of the epilogue."""
-        names = self.prologue.vectors if self.prologue else ()
-        return {k: channel[k] for k in names}, {k: v for k, v in channel.items() if k not in names}
+        # The zeros among a stem's weights would carry a NaN to more pixels.
+        if not (is_stem(geometry, self.dtype) and (direction == "weights" or self.is_training)):
+            return by_lax(geometry, *sides)
+        stem = Stem(geometry, outputs=1)
 
-    def results(self, product: Array, tensors: Values, channel: Values) -> Values:
-        """The epilogue's results, beside all else that `totals` may read."""
-        if self.epilogue is None:
-            return {PRODUCTS[self.direction]: product, "x": product}
-        return tensors | self.epilogue(product, tensors, channel)
+        def over_blocks(source: Array, other: Array) -> Array:
+            inner = by_lax(stem.inner, *stem.rearranged(direction, source, other))
+            return stem.restored(direction, inner)
 
+        directly = functools.partial(by_lax, geometry)
+        return lax.platform_dependent(*sides, cuda=over_blocks, default=directly)
 
-@dataclasses.dataclass(frozen=True)
-class BiasActivation:
-    """The epilogue `z = product + bias + residual`, `y = activation(z)`."""
+    def run_with_xla(self, operands: Operands) -> Results:
+        geometry, epilogue = self.geometry, self.epilogue
+        before, after = jax.tree.map(geometry.spread, (operands.source_vectors, operands.vectors))
+        source = operands.source
+        if self.prologue:
+            source = self.prologue.before_rounding(widened(source, self.dtype), before, self.dtype)
+            source = source.astype(self.dtype)
 
-    activation: Activation
+        def finish(dtype: np.dtype) -> Finished:
+            product = self._product(self.direction, geometry, source, operands.other, dtype=dtype)
+            tensors = operands.tensors
+            if self.shortcut and operands.shortcut:
+                tensors = self._product("forward", self.shortcut, *operands.shortcut, dtype=dtype)
+            return epilogue.with_xla(product, tensors, after)
 
-    def __call__(self, product: Array, tensors: Values, channel: Values) -> Values:
-        z = self._sum(product, tensors, channel)
-        return {"y": self.activation.value(z), "z": z}
-
-    def in_own_type(self, product: Array, tensors: Values, channel: Values) -> Values:
-        """The same in the form that XLA folds into the cuDNN call, which adds in float32."""
-        z = self._sum(product, tensors, channel)
-        return {"y": self.activation(z), "z": z}
-
-    @staticmethod
-    def _sum(product: Array, tensors: Values, channel: Values) -> Array:
-        for term in (channel.get("bias"), tensors.get("residual")):
-            product = product if term is None else product + term.astype(product.dtype)
-        return product
-
-
-def gradient_type(primal: Any, dtype: Any) -> Any:
-    """A float32 kernel's gradient need not pass through the half precision `dtype`."""
-    return primal if primal == checks.working_type(dtype) else dtype
-
-
-def product_by_lax(direction: Direction, geometry: Geometry, operands: Values) -> Array:
-    first, second = (operands[name] for name in OPERANDS[direction])
-    return products.by_lax(direction, geometry, first, second, first.dtype)
+        exactly = functools.partial(finish, epilogue.product_type)
+        if epilogue.cudnn_type == epilogue.product_type:
+            finished = exactly()
+        else:
+            folded = functools.partial(finish, epilogue.cudnn_type)
+            finished = lax.platform_dependent(cuda=folded, default=exactly)
+        totals = dkernel = None
+        if reduction := epilogue.reduction:
+            view = View(self.product_shape, (geometry.channel_axis,))
+            totals = reduction.result(reduction.whole(view, finished.summed, after))
+        if self.has_both_gradients and finished.input is not None:
+            x = finished.input.astype(self.dtype)
+            dkernel = self._product("weights", geometry, x, source, dtype=self.dkernel_type)
+        return Results(finished.stored, totals, source if self.stores_source else None, dkernel)
 
 
-def _product_with_xla(direction: Direction, geometry: Geometry, operands: Values) -> Array:
-    directly = functools.partial(product_by_lax, direction, geometry)
-    if not stem.applies(geometry, operands[OPERANDS[direction][0]].dtype):
-        return directly(operands)
-    as_stem = functools.partial(stem.Stem(geometry, outputs=1).product, product_by_lax, direction)
-    return lax.platform_dependent(operands, cuda=as_stem, default=directly)
-
-
-def run_with_xla(
-    convolution: Convolution,
-    tensors: Values,
-    channel: Values,
-    product_of: stem.Product = _product_with_xla,
-) -> Values:
-    """Returns the outputs. XLA runs the prologue and the epilogue around `product_of`."""
-    direction, geometry, source = convolution.direction, convolution.geometry, convolution.source
-    operands = {name: tensors[name] for name in OPERANDS[direction]}
-    dtype = operands[source].dtype
-    widen = functools.partial(jax.tree.map, lambda a: a.astype(checks.working_type(dtype)))
-    sources, others = convolution.split_tensors(tensors)
-    before, after = convolution.split_channel({k: geometry.spread(v) for k, v in channel.items()})
-    if convolution.prologue:
-        operands[source] = convolution.prologue.formula(widen(sources), before).astype(dtype)
-    product = product_of(direction, geometry, operands)
-    if convolution.shortcut:
-        pair = {name: tensors[own] for name, own in SHORTCUT.items()}
-        others["residual"] = product_of("forward", convolution.shortcut, pair)
-
-    if isinstance(convolution.epilogue, BiasActivation):
-        values = convolution.epilogue.in_own_type(product, others, after)
-    else:
-        values = convolution.results(*widen((product, others, after)))
-    totals = {}
-    if (sweep := convolution.totals) and sweep.reduction and sweep.finish:
-        view = View(product.shape, (geometry.channel_axis,))
-        totals = sweep.finish(sweep.reduction.whole(view, values, after), {})
-    values[PREPARED] = operands[source]
-    if convolution.with_weights:
-        pair = {"x": values["input"].astype(dtype), "dy": operands["dy"]}
-        values["dkernel"] = product_of("weights", geometry, pair)
-    return totals | {name: values[name].astype(t) for name, t in convolution.out_types.items()}
+def gradient_type(primal: np.dtype, dtype: np.dtype) -> np.dtype:
+    """A wide kernel's gradient need not pass through the half precision `dtype`."""
+    return checks.working_type(dtype) if primal != dtype else dtype

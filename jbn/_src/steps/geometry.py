@@ -1,7 +1,7 @@
 """The sizes of a convolution, and the three directions in which it can be computed."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import jax.numpy as jnp
@@ -9,14 +9,6 @@ from jax import Array, lax
 
 Shape = tuple[int, ...]
 Direction = Literal["forward", "data", "weights"]
-
-OPERANDS: Mapping[Direction, tuple[str, str]] = {
-    "forward": ("x", "kernel"),
-    "data": ("dy", "kernel"),
-    "weights": ("x", "dy"),
-}
-"""The first is the *source*, over which the window slides."""
-PRODUCTS: Mapping[Direction, str] = {"forward": "y", "data": "dx", "weights": "dkernel"}
 
 
 def dimension_numbers(rank: int, channels_last: bool) -> lax.ConvDimensionNumbers:
@@ -61,6 +53,20 @@ class Geometry:
     @property
     def dimension_numbers(self) -> lax.ConvDimensionNumbers:
         return dimension_numbers(len(self.input_shape), self.channels_last)
+
+    @property
+    def lax_parameters(self) -> dict[str, Any]:
+        """Those of `lax`'s primitive for this convolution."""
+        return {
+            "window_strides": self.stride,
+            "padding": self.padding,
+            "lhs_dilation": (1,) * len(self.stride),
+            "rhs_dilation": self.dilation,
+            "dimension_numbers": self.dimension_numbers,
+            "feature_group_count": self.groups,
+            "batch_group_count": 1,
+            "precision": self.precision,
+        }
 
     @property
     def channel_axis(self) -> int:

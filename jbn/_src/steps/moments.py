@@ -1,5 +1,6 @@
 """Mean and variance from sums about a pivot, which stay accurate far from zero."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -12,10 +13,18 @@ from jax import Array, lax
 from jbn._src.results import Moments
 from jbn._src.steps.barriers import settled
 from jbn._src.steps.geometry import ceil_div
-from jbn._src.steps.sweep import Across, State, Values, along, kept
+from jbn._src.steps.reduce_map import Across, State, along, kept
 from jbn._src.steps.view import View
 
 _SAMPLED = 8
+
+
+class Input(NamedTuple):
+    """The full-size tensors that a batch norm reads. `mask` has the rank of `x`, and broadcasts."""
+
+    x: Array
+    residual: Array | None = None
+    mask: Array | None = None
 
 
 class PivotedSums(NamedTuple):
@@ -116,6 +125,7 @@ def _sample(view: View, x: Array, mask: Array | None) -> tuple[Array, Array | No
     return part(x), part(mask)
 
 
+@dataclasses.dataclass(frozen=True)
 class MomentSums:
     """The reduction whose state is the `PivotedSums` of `x`, where `mask` is set.
 
@@ -124,11 +134,9 @@ class MomentSums:
     """
 
     fields = len(PivotedSums._fields)
-    reads_channel = False
 
-    def whole(self, view: View, tensors: Values, channel: Values) -> PivotedSums:
-        x, mask, across = tensors["x"], tensors.get("mask"), along(view.reduced_axes)
-        mask = None if mask is None else jnp.expand_dims(mask, range(x.ndim - mask.ndim))
+    def whole(self, view: View, tensors: Input, vectors: Any) -> PivotedSums:
+        x, mask, across = tensors.x, tensors.mask, along(view.reduced_axes)
         fixed = lax.stop_gradient(x)
         anchor = settled(_anchor(view, fixed, mask))
         sample, sampled = _sample(view, fixed, mask)
@@ -139,16 +147,16 @@ class MomentSums:
         return PivotedSums(_count(view, x, mask), pivot, *sums)
 
     def add(
-        self, state: State, tiles: Sequence[tuple[Values, Array | None]], channel: Values
+        self, state: State, tiles: Sequence[tuple[Input, Array | None]], vectors: Any
     ) -> PivotedSums:
         old = PivotedSums(*state)
-        anchor = tiles[0][0]["x"]
+        anchor = tiles[0][0].x
         for tile, _ in tiles:
-            if "mask" in tile:
-                anchor = jnp.where(tile["mask"], tile["x"], anchor)
+            if tile.mask is not None:
+                anchor = jnp.where(tile.mask, tile.x, anchor)
         pivot = jnp.where(old.size > 0, old.pivot, anchor)
-        wheres = [_both(tile.get("mask"), counted) for tile, counted in tiles]
-        deviations = [kept(t["x"] - pivot, w) for (t, _), w in zip(tiles, wheres, strict=True)]
+        wheres = [_both(tile.mask, counted) for tile, counted in tiles]
+        deviations = [kept(t.x - pivot, w) for (t, _), w in zip(tiles, wheres, strict=True)]
         size = old.size + sum(1.0 if w is None else jnp.where(w, 1.0, 0.0) for w in wheres)
         first = old.first + Across().total(deviations)
         second = old.second + Across().total([d * d for d in deviations])
@@ -165,6 +173,9 @@ class MomentSums:
         parts = [part.about(across.spread(pivot)) for part in parts]
         first, second = (across.total([part[field] for part in parts]) for field in (2, 3))
         return PivotedSums(size, pivot, first, second)
+
+    def result(self, totals: State) -> Moments:
+        return PivotedSums(*totals).moments()
 
 
 def _both(a: Array | None, b: Array | None) -> Array | None:

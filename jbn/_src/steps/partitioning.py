@@ -18,14 +18,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.custom_derivatives import SymbolicZero
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import AbstractMesh, AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jbn._src import sharding
-from jbn._src.autodiff import vmap_over
+from jbn._src.autodiff import new_primitive
 
 _IS_FAULTY = jax.__version_info__ < (0, 12, 2)
 
@@ -33,9 +32,17 @@ Rhs = Literal["kernel", "activations"]
 """What a convolution's second operand is. A weight gradient's is `dy`."""
 
 
-def is_at_risk(devices: int) -> bool:
+def _is_at_risk(devices: int) -> bool:
     """Whether XLA may err on this many devices. It takes two parts with two copies each."""
     return _IS_FAULTY and devices >= 4
+
+
+def needs_guard(operands: Any) -> bool:
+    """Whether `lax` alone may fail on these arrays, as far as tracing can tell."""
+    types = [jax.typeof(array) for array in jax.tree.leaves(operands)]
+    mesh = sharding.mesh_of(*types)
+    is_split = any(any(t.sharding.spec) for t in types)
+    return is_split or _is_at_risk(jax.device_count() if mesh.empty else _partitions(mesh))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,28 +50,22 @@ class Guard:
     """How convolutions are kept from the fault.
 
     Attributes:
-        jax_only: Values and gradients hold JAX's own primitives alone. Split rows are then guarded
-            only if their mesh is known while tracing.
         fully_split: No two devices hold the same part of an activation, so its rows may stay split.
     """
 
     rhs: Rhs
-    jax_only: bool = False
     fully_split: bool = False
 
     def __call__(self, function: Callable[..., Array], *args: Array) -> Array:
         """`function(*args)`, whose convolutions are not inside `jit` or control flow."""
         mesh = sharding.mesh_of(*map(jax.typeof, args))
-        if self.jax_only:
-            is_needed = is_at_risk(jax.device_count() if mesh.empty else _partitions(mesh))
-        else:  # On any version, it also gives vmap the sharded convolutions that `lax` refuses.
-            is_needed = _IS_FAULTY or not mesh.empty
-        if not is_needed:
+        # On any version, it also gives vmap the sharded convolutions that `lax` refuses.
+        if mesh.empty and not _IS_FAULTY:
             return function(*args)
         return sharding.as_auto(functools.partial(self._rewritten, function), function, *args)
 
-    def _rewritten(self, function: Callable[..., Array], *args: Array, bind: bool = False) -> Array:
-        """Replaces each of `lax`'s convolutions; with `bind`, always by the primitive."""
+    def _rewritten(self, function: Callable[..., Array], *args: Array) -> Array:
+        """Replaces each of `lax`'s convolutions by the primitive."""
         closed = jax.make_jaxpr(function)(*args)
         jaxpr = closed.jaxpr
         values = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*closed.consts, *args), strict=True))
@@ -79,7 +80,7 @@ class Guard:
                 if not sharding.mesh_of(eqn.outvars[0].aval).explicit_axes:
                     params["out_sharding"] = None  # It says nothing, and vmap refuses it.
                 convolution = _Convolution(self, tuple(params.items()))
-                results = (convolution.bind if bind else convolution)(*operands)
+                results = convolution.bind(*operands)
             else:
                 results = eqn.primitive.bind(*operands, **eqn.params)
             values.update(zip(eqn.outvars, jax.tree.leaves(results), strict=True))
@@ -96,9 +97,6 @@ class _Convolution:
 
     guard: Guard
     params: tuple[tuple[str, Any], ...] = dataclasses.field(repr=False)
-
-    def __call__(self, lhs: Array, rhs: Array) -> Array:
-        return _steered_now(self, lhs, rhs) if self.guard.jax_only else self.bind(lhs, rhs)
 
     def bind(self, lhs: Array, rhs: Array) -> Array:
         return _convolution_p.bind(lhs, rhs, convolution=self)
@@ -187,30 +185,6 @@ def _by_taps(convolution: _Convolution, lhs: Array, rhs: Array) -> Array:
     return product.transpose(np.argsort(numbers.out_spec).tolist())
 
 
-def _steered_now(convolution: _Convolution, lhs: Array, rhs: Array) -> Array:
-    """`steered` while tracing. Tangents take the primitive, whose transpose comes back here."""
-    mesh = sharding.mesh_of(jax.typeof(lhs), jax.typeof(rhs))
-    function = jax.custom_jvp(lambda lhs, rhs: convolution.steered(mesh, lhs, rhs))
-
-    def jvp(primals: Sequence[Array], tangents: Sequence[Any]) -> tuple[Array, Array]:
-        pairs = (tangents[0], primals[1]), (primals[0], tangents[1])
-        moving = [pair for pair in pairs if not any(isinstance(x, SymbolicZero) for x in pair)]
-        return function(*primals), functools.reduce(lax.add, [convolution.bind(*p) for p in moving])
-
-    function.defjvp(jvp, symbolic_zeros=True)
-    return function(lhs, rhs)
-
-
-@functools.partial(jax.jit, static_argnames="convolution")
-def _jitted(lhs: Array, rhs: Array, convolution: _Convolution) -> Array:
-    return convolution.bind(lhs, rhs)
-
-
-def _evaluate(lhs: Array, rhs: Array, convolution: _Convolution) -> Array:
-    with jax.disable_jit(False):
-        return _jitted(lhs, rhs, convolution)
-
-
 def _result_type(lhs: Any, rhs: Any, convolution: _Convolution) -> Any:
     return lax.conv_general_dilated_p.abstract_eval(lhs, rhs, **dict(convolution.params))[0]
 
@@ -227,8 +201,8 @@ def _batch(
 ) -> tuple[Array, int | None]:
     if all(dim is None for dim in dims):
         return convolution.bind(*args), None
-    mapped = vmap_over(axis, lambda lhs, rhs: [convolution.plain(lhs, rhs)], dims)
-    return convolution.guard._rewritten(lambda *args: mapped(*args)[0], *args, bind=True), 0
+    mapped = jax.vmap(convolution.plain, tuple(dims), spmd_axis_name=axis.spmd_name)
+    return convolution.guard._rewritten(mapped, *args), 0
 
 
 def _lower(ctx: Any, lhs: Any, rhs: Any, convolution: _Convolution) -> Any:
@@ -237,12 +211,11 @@ def _lower(ctx: Any, lhs: Any, rhs: Any, convolution: _Convolution) -> Any:
         # Shardy takes meshes of one size to be the same.
         mesh = AbstractMesh((context.num_devices,), ("devices",), (AxisType.Auto,))
     steered = functools.partial(convolution.steered, mesh)
-    function = steered if is_at_risk(_partitions(mesh)) else convolution.plain
+    function = steered if _is_at_risk(_partitions(mesh)) else convolution.plain
     return mlir.lower_fun(function, multiple_results=False)(ctx, lhs, rhs)
 
 
-_convolution_p = core.Primitive("jbn_convolution")
-_convolution_p.def_impl(_evaluate)
+_convolution_p = new_primitive("jbn_convolution", multiple_results=False)
 _convolution_p.def_abstract_eval(_result_type)
 ad.defjvp(
     _convolution_p,

@@ -23,12 +23,13 @@ def by_lax(
     other: Array,
     dtype: DTypeLike,
     *,
-    jax_only: bool = False,
+    guarded: bool = True,
 ) -> Array:
     """One direction's product in `dtype`, from two operands of one float type.
 
     They are `x` and the kernel (forward), `dy` and the kernel (data), or `x` and `dy` (weights).
-    A wider result of float16 operands does not pass through float16. `jax_only` is `Guard`'s.
+    A wider result of float16 operands does not pass through float16.
+    Unless `guarded`, it holds JAX's own primitives alone.
     """
     if source.dtype == jnp.float16 and jnp.dtype(dtype).itemsize > 2:
         is_sharded = any(sharding.spec_of(source) + sharding.spec_of(other))
@@ -37,10 +38,9 @@ def by_lax(
         # cuDNN has no float32 result for float16 operands, but TF32 holds them exactly.
         geometry = dataclasses.replace(geometry, precision=lax.Precision.HIGH)
         source, other = source.astype(jnp.float32), other.astype(jnp.float32)
-    guard = Guard(
-        "activations" if direction == "weights" else "kernel", jax_only, geometry.fully_split
-    )
-    return guard(functools.partial(_product, direction, geometry), source, other).astype(dtype)
+    product = functools.partial(_product, direction, geometry)
+    guard = Guard("activations" if direction == "weights" else "kernel", geometry.fully_split)
+    return (guard(product, source, other) if guarded else product(source, other)).astype(dtype)
 
 
 def _product(direction: Direction, geometry: Geometry, source: Array, other: Array) -> Array:
@@ -79,7 +79,7 @@ def _pointwise(direction: Direction, geometry: Geometry, source: Array, other: A
 
 
 def corrected(
-    original: Callable[[Array, Array], Array], lhs: Array, rhs: Array, *, jax_only: bool
+    original: Callable[[Array, Array], Array], lhs: Array, rhs: Array, *, guarded: bool
 ) -> Array:
     """`original(lhs, rhs)`, a call of `lax.conv_general_dilated`, kept from XLA's faults."""
     traced = jax.make_jaxpr(original)(lhs, rhs)  # `lax` checks and normalizes the arguments.
@@ -102,5 +102,5 @@ def corrected(
             preferred_element_type=params["preferred_element_type"],
         )
 
-    guarded = functools.partial(Guard("kernel", jax_only), convolve)
-    return sharding.as_auto(guarded, original, lhs, rhs)
+    run = functools.partial(Guard("kernel"), convolve) if guarded else convolve
+    return sharding.as_auto(run, original, lhs, rhs)

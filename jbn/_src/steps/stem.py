@@ -5,8 +5,7 @@ adjacent outputs at once, so both sides of the matrix product are wide. No pixel
 """
 
 import dataclasses
-import functools
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -14,18 +13,16 @@ from jax import Array, lax
 
 from jbn._src.autodiff import transposed
 from jbn._src.steps.geometry import Direction, Geometry, Shape, ceil_div
-from jbn._src.steps.sweep import Values
-
-Product = Callable[[Direction, Geometry, Values], Array]
 
 _MOST_CHANNELS = 4
 
 
-def applies(geometry: Geometry, dtype: Any) -> bool:
+def is_stem(geometry: Geometry, dtype: Any) -> bool:
     """Whether this is such a convolution, in a type that tensor cores take."""
     return (
         geometry.channels_last
         and (geometry.stride, geometry.dilation, geometry.groups) == ((2, 2), (1, 1), 1)
+        and min(geometry.window) > 1
         and jnp.dtype(dtype).itemsize == 2
         and all(isinstance(size, int) for size in geometry.input_shape[1:])
         and geometry.in_channels <= _MOST_CHANNELS
@@ -86,7 +83,12 @@ class Stem:
         return array.swapaxes(first + 1, first + 2).reshape(shape)
 
     def _blocks(self, x: Array) -> Array:
-        fronts = tuple(low for low, _ in self.geometry.padding)
+        geometry = self.geometry
+        fronts = tuple(low for low, _ in geometry.padding)
+        # A pixel that no window reads must not meet the zeros among the weights.
+        sides = zip(geometry.output_space, geometry.window, fronts, strict=True)
+        rows, columns = (max(2 * (size - 1) + window - low, 0) for size, window, low in sides)
+        x = x[:, :rows, :columns]
         return self._in_blocks(x, 1, fronts, self.inner.input_shape)
 
     def _taps(self, kernel: Array) -> Array:
@@ -98,22 +100,34 @@ class Stem:
         y = y.reshape(*y.shape[:2], y.shape[2] * self.outputs, self.geometry.out_channels)
         return y[:, :, : self.geometry.output_space[1]]
 
-    def rearranged(self, operands: Values) -> Values:
-        """The operands of the `inner` convolution."""
-        rearrange: dict[str, Callable[[Array], Array]] = {
-            "x": self._blocks,
-            "kernel": self._taps,
-            "dy": functools.partial(transposed, self._pixels, self.inner.output_shape),
-        }
-        return {name: rearrange[name](operand) for name, operand in operands.items()}
+    def outputs_in_blocks(self, y: Array) -> Array:
+        """A tensor of the output's shape, in that of the `inner` convolution's."""
+        return transposed(self._pixels, self.inner.output_shape, y)
 
-    def product(self, inner_product: Product, direction: Direction, operands: Values) -> Array:
-        """One direction of the convolution, from the same direction of the `inner` one."""
-        if direction == "weights":  # Or XLA keeps the forward pass's blocks, a copy of `x`.
-            operands = lax.optimization_barrier(operands)
-        result = inner_product(direction, self.inner, self.rearranged(operands))
+    def rearranged(self, direction: Direction, source: Array, other: Array) -> tuple[Array, Array]:
+        """The two sides of the `inner` convolution."""
+        if direction == "weights":  # The barrier keeps XLA from saving the forward pass's blocks.
+            x, dy = lax.optimization_barrier((source, other))
+            return self._blocks(x), self.outputs_in_blocks(dy)
+        rearrange = self._blocks if direction == "forward" else self.outputs_in_blocks
+        return rearrange(source), self._taps(other)
+
+    def restored(self, direction: Direction, product: Array) -> Array:
+        """One direction's product, from that of the `inner` convolution."""
         if direction == "forward":
-            return self._pixels(result)
+            return self._pixels(product)
         if direction == "data":
-            return transposed(self._blocks, self.geometry.input_shape, result)
-        return transposed(self._taps, self.geometry.kernel_shape, result, replicated=True)
+            return transposed(self._blocks, self.geometry.input_shape, product)
+        return transposed(self._taps, self.geometry.kernel_shape, product, replicated=True)
+
+    @property
+    def runs(self) -> tuple[int, int]:
+        """How many adjacent inner channels, in and out, belong to one pixel."""
+        return self._block[2], self.geometry.out_channels
+
+    def connects(self, taps: Sequence[Array], pixel: Array, output: Array) -> Array:
+        """Whether an inner tap's `pixel` of a block lies in the window of its `output`."""
+        (height, width, _), (rows, columns) = self._block, self.geometry.window
+        row = taps[0] * height + lax.div(pixel, jnp.int32(width))
+        column = taps[1] * width + lax.rem(pixel, jnp.int32(width)) - 2 * output
+        return (row < rows) & (column >= 0) & (column < columns)

@@ -21,7 +21,7 @@ class ConvThenBatchNorm(jbn.linen.ConvBatchNorm):
     contender: str = "flax"
 
     @nn.compact
-    def __call__(  # type: ignore[override]
+    def __call__(
         self, x: Array, *, residual: Array | None = None, return_input: bool = False
     ) -> Any:
         library: Any = nn if self.contender == "flax" else jbn.linen

@@ -7,7 +7,7 @@ Mosaic's reductions across warps are slower, and share one scratch buffer among 
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -16,10 +16,12 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jbn._src.mosaic import substitutes
-from jbn._src.mosaic.calling import CLUSTER_AXIS, Refs
+from jbn._src.mosaic.launcher import CLUSTER_AXIS
 from jbn._src.mosaic.norm.grid import Grid
 from jbn._src.mosaic.tiles import LANES, WARPS, Tile, power_of_two_below, power_of_two_in, store
-from jbn._src.steps.sweep import Across, Reduction, State, Values
+from jbn._src.steps.reduce_map import Across, Reduction, State
+
+Then = Callable[[State], list[Array]]
 
 
 def _synchronize_cluster(order: Literal["release", "relaxed"]) -> None:
@@ -38,16 +40,24 @@ def _synchronize(barrier: Any) -> None:
     plgpu.barrier_wait(barrier)
 
 
-@dataclasses.dataclass(frozen=True)
+class Exchange(NamedTuple):
+    """Shared memory for the totals and for the results that a map needs, each with its barrier."""
+
+    totals: Any = None
+    reduced: Any = None
+    results: Any = None
+    finished: Any = None
+
+
+@dataclasses.dataclass
 class _Merger:
-    """One warpgroup's part in merging a strip. `shared` names the results that a map needs."""
+    """One warpgroup's part in merging a strip."""
 
     reduction: Reduction
     grid: Grid
-    shared: Sequence[str]
     strip: Array
     warpgroup: Array
-    scratch: Refs
+    scratch: Exchange
 
     def _merge(self, states: Sequence[State], across: Across) -> State:
         return list(
@@ -70,15 +80,15 @@ class ColumnMerger(_Merger):
     """Each warpgroup merges and finishes a slice of the strip's columns."""
 
     @staticmethod
-    def scratch_types(grid: Grid, fields: int, shared: int) -> Refs:
+    def exchange(grid: Grid, fields: int, shared: int) -> Exchange:
         tile, barrier = grid.tile, plgpu.Barrier(num_arrivals=grid.warpgroups)
         padded = tile.columns + 4  # Puts adjacent rows in different banks.
         totals = plgpu.SMEM((fields, grid.warpgroups * tile.rows, padded), grid.matrix.wide)
-        results = {
-            "results": plgpu.SMEM((shared, tile.columns), grid.matrix.wide),
-            "finished": barrier,
-        }
-        return {"totals": totals, "reduced": barrier} | (results if shared else {})
+        if not shared:
+            return Exchange(totals, barrier)
+        return Exchange(
+            totals, barrier, plgpu.SMEM((shared, tile.columns), grid.matrix.wide), barrier
+        )
 
     @property
     def _slices(self) -> int:
@@ -109,33 +119,34 @@ class ColumnMerger(_Merger):
 
     def publish(self, state: State) -> None:
         for field, total in enumerate(state):
-            store(self.scratch["totals"].at[field, self._own_rows, : self.grid.tile.columns], total)
+            store(self.scratch.totals.at[field, self._own_rows, : self.grid.tile.columns], total)
 
-    def finish(self, then: Callable[[State], Values], tile: Tile) -> Values:
-        """Calls `then` on the merged totals, and returns its shared results for `tile`."""
-        _synchronize(self.scratch["reduced"])
+    def finish(self, then: Then, tile: Tile) -> list[Array]:
+        """Calls `then` on the merged totals, and returns its results for `tile`."""
+        _synchronize(self.scratch.reduced)
+        shared = range(0 if self.scratch.results is None else self.scratch.results.shape[0])
 
         @pl.when(self.warpgroup < self._slices)
         def _() -> None:
-            totals = self.scratch["totals"].at[:, :, self._slice(0)]
+            totals = self.scratch.totals.at[:, :, self._slice(0)]
             state = [self._tile.load(totals.at[field]) for field in range(self.reduction.fields)]
             values = then(self._merge([state], self._tile.across(0)))
-            for number, name in enumerate(self.shared):
-                store(self.scratch["results"].at[number, self._slice(0)], values[name])
+            for number in shared:
+                store(self.scratch.results.at[number, self._slice(0)], values[number])
 
-        if self.shared:
-            _synchronize(self.scratch["finished"])
-        return {k: tile.load(self.scratch["results"].at[n]) for n, k in enumerate(self.shared)}
+        if shared:
+            _synchronize(self.scratch.finished)
+        return [tile.load(self.scratch.results.at[number]) for number in shared]
 
 
 class PlaneMerger(_Merger):
     """Every warp merges the plane's totals for itself, from all blocks of its cluster."""
 
     @staticmethod
-    def scratch_types(grid: Grid, fields: int, shared: int) -> Refs:
+    def exchange(grid: Grid, fields: int, shared: int) -> Exchange:
         totals = plgpu.SMEM((fields, 1, grid.warpgroups * grid.tile.rows), grid.matrix.wide)
         barrier = None if grid.clustered else plgpu.Barrier(num_arrivals=grid.warpgroups)
-        return {"totals": totals, "reduced": barrier}
+        return Exchange(totals, barrier)
 
     def store(self, vector: Any, value: Array) -> None:
         pl.when(self.warpgroup == 0)(lambda: store(vector.at[self.strip], value))
@@ -146,21 +157,20 @@ class PlaneMerger(_Merger):
     def publish(self, state: State) -> None:
         assert self.grid.warpgroups == 1 or self.grid.tile.warps[1] == 1
         for field, total in enumerate(self._merge([state], self.grid.tile.across(1))):
-            store(self.scratch["totals"].at[field, 0, self._own_rows], total)
+            store(self.scratch.totals.at[field, 0, self._own_rows], total)
 
-    def finish(self, then: Callable[[State], Values], tile: Tile) -> Values:
-        """Calls `then` on the merged totals, and returns its shared results."""
-        grid, blocks = self.grid, [self.scratch["totals"]]
+    def finish(self, then: Then, tile: Tile) -> list[Array]:
+        """Calls `then` on the merged totals, and returns its results."""
+        grid, blocks = self.grid, [self.scratch.totals]
         if grid.clustered:
             peers = map(jnp.int32, range(grid.parts))
             blocks = [plgpu.cluster_ref(blocks[0], {CLUSTER_AXIS: peer}) for peer in peers]
             _synchronize_cluster("release")
         else:
-            _synchronize(self.scratch["reduced"])
+            _synchronize(self.scratch.reduced)
         row = Tile.row(grid.warpgroups * grid.tile.rows)
         states = [[row.load(ref.at[f]) for f in range(self.reduction.fields)] for ref in blocks]
-        values = then(self._merge(states, row.across(0, 1)))
-        return {name: values[name] for name in self.shared}
+        return then(self._merge(states, row.across(0, 1)))
 
     def leave(self) -> None:
         # A block's shared memory goes with it. Only once the others have used what they read
@@ -173,16 +183,15 @@ class BundleMerger(_Merger):
     """Each of a tile's rows is a plane, whose lanes merge it by shuffles alone."""
 
     @staticmethod
-    def scratch_types(grid: Grid, fields: int, shared: int) -> Refs:
-        return {}
+    def exchange(grid: Grid, fields: int, shared: int) -> Exchange:
+        return Exchange()
 
     def store(self, vector: Any, value: Array) -> None:
         store(vector.at[pl.ds(self.strip, self.grid.tile.rows)], value)
 
     def publish(self, state: State) -> None:
-        self.scratch["totals"] = self._merge([state], self.grid.tile.across(1))
+        self._totals = self._merge([state], self.grid.tile.across(1))
 
-    def finish(self, then: Callable[[State], Values], tile: Tile) -> Values:
-        """Calls `then` on the merged totals, and returns its shared results."""
-        values = then(self.scratch["totals"])
-        return {name: values[name] for name in self.shared}
+    def finish(self, then: Then, tile: Tile) -> list[Array]:
+        """Calls `then` on the merged totals, and returns its results."""
+        return then(self._totals)

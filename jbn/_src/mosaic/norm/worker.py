@@ -4,34 +4,38 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jbn._src.autodiff import flatten
 from jbn._src.mosaic import substitutes
-from jbn._src.mosaic.calling import Refs
 from jbn._src.mosaic.norm import streaming
 from jbn._src.mosaic.norm.grid import Grid, Place
 from jbn._src.mosaic.tiles import store
-from jbn._src.steps.sweep import Reduction, State, Values
+from jbn._src.steps.reduce_map import Reduction, State
 
-Loaded = dict[tuple[str, int, int], Array]  # By tensor, place in the step, and layer.
+Loaded = dict[tuple[int, int, int], Array]  # By tensor, place in the step, and layer.
 
 
-def stash_types(grid: Grid, tensors: Refs) -> Refs:
+class Stash(NamedTuple):
     """Shared memory for all that a block's one worker reads, and a barrier for each turn."""
-    slots = (grid.turns, grid.places_per_step)
-    copies = grid.places_per_step * sum(tensor.shape[1] for tensor in tensors.values())
-    return {
-        "tensors": {
-            name: plgpu.SMEM((*slots, tensor.shape[1], *grid.tile.shape), tensor.dtype)
-            for name, tensor in tensors.items()
-        },
-        "fetched": plgpu.Barrier(num_arrivals=copies, num_barriers=grid.turns),
-    }
+
+    tensors: list[Any]
+    fetched: Any
+
+    @classmethod
+    def of(cls, grid: Grid, tensors: Any) -> "Stash":
+        leaves, slots = jax.tree.leaves(tensors), (grid.turns, grid.places_per_step)
+        copies = grid.places_per_step * sum(tensor.shape[1] for tensor in leaves)
+        return cls(
+            [plgpu.SMEM((*slots, t.shape[1], *grid.tile.shape), t.dtype) for t in leaves],
+            plgpu.Barrier(num_arrivals=copies, num_barriers=grid.turns),
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,9 +46,9 @@ class Worker:
     """
 
     grid: Grid
-    tensors: Refs
-    kept: Sequence[str]
-    stash: Refs | None
+    tensors: Any
+    keeps_first_cached: bool
+    stash: Stash | None
     strip: Array
     part: Array | int
     warpgroup: Array
@@ -77,39 +81,35 @@ class Worker:
             return ref.at[row, layer, planes, columns].at[:, place[1].offset :]
         return ref.at[rows, layer, plane, columns].at[place[0].offset :, place[1].offset :]
 
-    def _sources(self, turn: Array | int) -> dict[tuple[str, int, int], Any]:
+    def _sources(self, turn: Array | int) -> dict[tuple[int, int, int], Any]:
         return {
-            (name, number, layer): self._at(ref, place, layer)
+            (tensor, number, layer): self._at(ref, place, layer)
             for number, place in enumerate(self._places(turn))
-            for name, ref in self.tensors.items()
+            for tensor, ref in enumerate(jax.tree.leaves(self.tensors))
             for layer in range(ref.shape[1])
         }
 
-    def _fetch(self, stash: Refs) -> None:
+    def _fetch(self, stash: Stash) -> None:
         """Starts to copy all of this worker's share to shared memory."""
 
         @pl.loop(jnp.int32(0), self._turns)
         def _(index: Any) -> None:
             turn = self._turns - 1 - index
-            for (name, number, layer), source in self._sources(turn).items():
-                slot = stash["tensors"][name].at[turn, number, layer]
-                plgpu.copy_gmem_to_smem(source, slot, stash["fetched"].at[turn])
+            for (tensor, number, layer), source in self._sources(turn).items():
+                slot = stash.tensors[tensor].at[turn, number, layer]
+                plgpu.copy_gmem_to_smem(source, slot, stash.fetched.at[turn])
 
     def load(self, turn: Array | int, *, again: bool) -> Loaded:
         """Issues all of a step's loads, so that they are in flight together."""
         tile = self.grid.tile
         if self.stash and not again:
-            plgpu.barrier_wait(self.stash["fetched"].at[turn])
+            plgpu.barrier_wait(self.stash.fetched.at[turn])
 
-        def load_one(source: Any, name: str, number: int, layer: int) -> Array:
+        def load_one(source: Any, tensor: int, number: int, layer: int) -> Array:
             if self.stash:
-                return tile.load(self.stash["tensors"][name].at[turn, number, layer])
-            if (
-                again
-                and self.grid.streams
-                and name not in self.kept
-                and streaming.can_stream(tile, source)
-            ):
+                return tile.load(self.stash.tensors[tensor].at[turn, number, layer])
+            is_done = again and (tensor or not self.keeps_first_cached)
+            if is_done and self.grid.streams and streaming.can_stream(tile, source):
                 return streaming.load(tile, source)
             return tile.load(source)
 
@@ -138,22 +138,25 @@ class Worker:
             return consume(0, first, carry)
         return lax.fori_loop(jnp.int32(0), turns, step, (first, carry))[1]
 
-    def _widened(self, loaded: Loaded, number: int) -> list[Values]:
+    def _widened(self, loaded: Loaded, number: int) -> list[Any]:
         """What the formulas see at one place, for each layer."""
+        refs, tree = flatten(self.tensors)
 
-        def widened(name: str, layer: int) -> Array:
-            if self.tensors[name].dtype == jnp.uint8:
-                return loaded[name, number, 0].astype(jnp.int32) & (1 << layer) != 0
-            if self.tensors[name].dtype == jnp.int8:
-                return loaded[name, number, layer].astype(jnp.int32) != 0
-            return loaded[name, number, layer].astype(self.grid.matrix.wide)
+        def widened(tensor: int, layer: int) -> Array:
+            if refs[tensor].dtype == jnp.uint8:
+                return loaded[tensor, number, 0].astype(jnp.int32) & (1 << layer) != 0
+            if refs[tensor].dtype == jnp.int8:
+                return loaded[tensor, number, layer].astype(jnp.int32) != 0
+            return loaded[tensor, number, layer].astype(self.grid.matrix.wide)
 
-        layers = range(self.grid.matrix.layers)
-        return [{name: widened(name, layer) for name in self.tensors} for layer in layers]
+        return [
+            tree.unflatten(widened(tensor, layer) for tensor in range(len(refs)))
+            for layer in range(self.grid.matrix.layers)
+        ]
 
-    def _spread(self, channel: Values) -> Values:
+    def _spread(self, vectors: Any) -> Any:
         along = 1 if self.grid.bundles else 0
-        return {k: self.grid.tile.spread(v, along) if v.ndim else v for k, v in channel.items()}
+        return jax.tree.map(lambda v: self.grid.tile.spread(v, along) if v.ndim else v, vectors)
 
     def _counted(self, place: Place) -> Array | None:
         """The elements that no other tile covers."""
@@ -163,9 +166,9 @@ class Worker:
         fresh = [tile.indices(a) >= count for a, count in enumerate(covered) if count is not None]
         return functools.reduce(operator.and_, fresh) if fresh else None
 
-    def reduce(self, reduction: Reduction, channel: Values) -> State:
+    def reduce(self, reduction: Reduction, vectors: Any) -> State:
         """Each thread's totals over this worker's steps."""
-        channel = self._spread(channel) if reduction.reads_channel else {}
+        vectors = self._spread(vectors)
 
         def consume(turn: Any, loaded: Loaded, state: State) -> State:
             tiles = [
@@ -173,7 +176,7 @@ class Worker:
                 for number, place in enumerate(self._places(turn))
                 for values in self._widened(loaded, number)
             ]
-            return list(substitutes.call(reduction.add, state, tiles, channel))
+            return list(substitutes.call(reduction.add, state, tiles, vectors))
 
         if self.stash:
             self._fetch(self.stash)
@@ -194,18 +197,16 @@ class Worker:
             put = functools.partial(streaming.store, tile) if streams else store
             put(self._at(ref, place, layer), value)
 
-    def map(
-        self, apply: Callable[..., Values], channel: Values, outputs: Refs, first: Loaded
-    ) -> None:
-        """Stores `apply` of each element. `first` is what `load` gave for turn 0."""
-        channel = self._spread(channel)
+    def map(self, formula: Any, vectors: Any, outputs: Any, first: Loaded) -> None:
+        """Stores `formula` of each element. `first` is what `load` gave for turn 0."""
+        vectors = self._spread(vectors)
 
         def consume(turn: Any, loaded: Loaded, _: None) -> None:
             for number, place in enumerate(self._places(turn)):
                 layers = [
-                    substitutes.call(apply, t, channel) for t in self._widened(loaded, number)
+                    substitutes.call(formula, t, vectors) for t in self._widened(loaded, number)
                 ]
-                for name, ref in outputs.items():
-                    self._store(ref, place, [values[name] for values in layers])
+                for ref, *values in zip(*map(jax.tree.leaves, (outputs, *layers)), strict=True):
+                    self._store(ref, place, values)
 
         self._walk(consume, None, first, again=True)

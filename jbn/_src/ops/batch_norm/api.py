@@ -9,10 +9,11 @@ from jax.typing import ArrayLike
 
 from jbn import activations
 from jbn._src import checks
-from jbn._src.dispatch import Implementation
+from jbn._src.dispatch import Caller, Implementation
 from jbn._src.ops.batch_norm import arguments, rules
 from jbn._src.ops.batch_norm.arguments import Axis, Groups, Options
 from jbn._src.results import Gradients, Moments
+from jbn._src.steps.batch_norm import Statistics
 from jbn.activations import ActivationLike
 
 
@@ -30,7 +31,8 @@ def _options(
     fused, after = activations.resolve(activation)
     finish = functools.partial(activations.apply_unfused, after)
     view, devices = arguments.view_of(x, axis), arguments.devices_of(axis_name, groups)
-    return Options(operation, view, implementation, epsilon, fused, bool(after), devices), finish
+    caller = Caller.of(operation, implementation)
+    return Options(caller, view, epsilon, fused, bool(after), devices), finish
 
 
 def moments(
@@ -127,10 +129,9 @@ def batch_norm_infer(
     """
     x = checks.float_array("x", x)
     options, finish = _options("batch_norm_infer", x, axis, implementation, epsilon, activation)
-    vectors = arguments.parameters_of(options.view, scale, bias) | {
-        "mean": arguments.per_channel(options.view, "mean", mean),
-        "var": arguments.per_channel(options.view, "var", var),
-    }
+    mean = arguments.per_channel(options.view, "mean", mean)
+    var = arguments.per_channel(options.view, "var", var)
+    vectors = Statistics(mean, var), arguments.parameters_of(options.view, scale, bias)
     return finish(rules.infer(options, arguments.tensors_of(x, residual), vectors))
 
 
@@ -180,8 +181,6 @@ def batch_norm_backward(
     else:
         batch = arguments.moments_of("moments", moments, options.view.feature_shape)
     if options.unfused:
-        statistics = {"mean": batch.mean, "var": batch.var, "mean_low": batch.mean_low}
-        before = rules.infer(options, tensors, parameters | statistics)
+        before = rules.infer(options, tensors, (Statistics.of(batch), parameters))
         (dy,) = jax.vjp(finish, before)[1](dy.astype(x.dtype))
-    found = rules.train_backward(options, dy, tensors, parameters, batch)
-    return Gradients(found["x"], found.get("scale"), found.get("bias"), found.get("residual"))
+    return rules.train_backward(options, dy, tensors, parameters, batch)

@@ -9,7 +9,8 @@ from jax import Array, lax
 
 from jbn._src import checks, dispatch
 from jbn._src.results import Moments
-from jbn._src.steps.sweep import Values
+from jbn._src.steps.batch_norm import Parameters
+from jbn._src.steps.moments import Input
 from jbn._src.steps.view import View
 from jbn.activations import Activation, Identity
 
@@ -29,16 +30,14 @@ class Devices:
 class Options:
     """Everything static about a call. `unfused` tells that a callable is applied afterwards."""
 
-    operation: str
+    caller: dispatch.Caller
     view: View
-    implementation: dispatch.Implementation
     epsilon: float = 0.0
     activation: Activation = Identity()  # noqa: RUF009  # It is frozen.
     unfused: bool = False
     devices: Devices | None = None
 
     def __post_init__(self) -> None:
-        checks.one_of("implementation", self.implementation, dispatch.IMPLEMENTATIONS)
         object.__setattr__(self, "epsilon", checks.number("epsilon", self.epsilon, low=0.0))
 
 
@@ -58,11 +57,9 @@ def view_of(x: Array, axis: Any) -> View:
     return View(x.shape, tuple(distinct))
 
 
-def tensors_of(x: Array, residual: Any = None, mask: Any = None) -> Values:
-    """Returns those of `x`, `residual` and `mask` that were given, all of one rank."""
-    tensors = {"x": x}
+def tensors_of(x: Array, residual: Any = None, mask: Any = None) -> Input:
     if residual is not None:
-        tensors["residual"] = checks.shaped_like("residual", residual, "x", x)
+        residual = checks.shaped_like("residual", residual, "x", x)
     if mask is not None:
         mask = checks.array("mask", mask)
         if mask.dtype != bool:
@@ -70,8 +67,8 @@ def tensors_of(x: Array, residual: Any = None, mask: Any = None) -> Values:
         sizes = zip(reversed(mask.shape), reversed(x.shape), strict=False)
         if mask.ndim > x.ndim or any(size not in (1, full) for size, full in sizes):
             raise ValueError(f"mask must broadcast to x's shape {x.shape}, got {mask.shape}")
-        tensors["mask"] = jnp.expand_dims(mask, range(x.ndim - mask.ndim))
-    return tensors
+        mask = jnp.expand_dims(mask, range(x.ndim - mask.ndim))
+    return Input(x, residual, mask)
 
 
 def per_channel(view: View, name: str, value: Any) -> Array:
@@ -79,10 +76,9 @@ def per_channel(view: View, name: str, value: Any) -> Array:
     return checks.per_channel(name, value, f"axes {view.axes} of x", view.shape, view.axes)
 
 
-def parameters_of(view: View, scale: Any, bias: Any) -> Values:
-    """Returns those of `scale` and `bias` that were given."""
-    given = {"scale": scale, "bias": bias}
-    return {name: per_channel(view, name, v) for name, v in given.items() if v is not None}
+def parameters_of(view: View, scale: Any, bias: Any) -> Parameters:
+    given = zip(Parameters._fields, (scale, bias), strict=True)
+    return Parameters(*(None if v is None else per_channel(view, name, v) for name, v in given))
 
 
 def moments_of(name: str, moments: Any, shape: tuple[int, ...] | None = None) -> Moments:

@@ -6,7 +6,7 @@ from jax import Array, lax
 from jbn._src.ops.batch_norm.arguments import Devices
 from jbn._src.results import Moments
 from jbn._src.steps.moments import MomentSums, PivotedSums
-from jbn._src.steps.sweep import along
+from jbn._src.steps.reduce_map import along
 
 
 def _gather_group(values: Array, devices: Devices) -> Array:

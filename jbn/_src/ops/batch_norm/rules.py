@@ -6,275 +6,287 @@ The jitted functions here make an eager call one cached program, and lower equal
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jbn._src import checks, dispatch, sharding
-from jbn._src.autodiff import as_gradient_of, vary_at_once, vary_together, with_custom_vjp
+from jbn._src.autodiff import Tree, as_gradient_of, vary_at_once, vary_together, with_custom_vjp
 from jbn._src.ops.batch_norm.arguments import Options, devices_of
 from jbn._src.ops.batch_norm.collectives import merge_across, sum_across
-from jbn._src.results import Moments
+from jbn._src.results import Gradients, Moments
 from jbn._src.steps import batch_norm as formulas
-from jbn._src.steps.sweep import Sweep, Values
+from jbn._src.steps.batch_norm import Backward, Batch, Line, Parameters, Statistics, Terms
+from jbn._src.steps.moments import Input, MomentSums
+from jbn._src.steps.reduce_map import Operands, ReduceMap, Results
 from jbn.activations import Gated, Identity
 
 _jit = functools.partial(jax.jit, static_argnums=0)
-TERMS = ("center", "gain", "offset")
 
 
-def only(values: Values, *names: str) -> Values:
-    return {name: values[name] for name in names if name in values}
+class Receivers(NamedTuple):
+    """The arrays that get a batch norm's two full-size gradients, each in its own type.
+
+    Attributes:
+        x: `x`, or an equal array.
+        preactivation: The residual, or whatever else moves the activation's argument.
+    """
+
+    x: Array | None
+    preactivation: Array | None
 
 
-def step(
-    options: Options, name: str, sweep: Sweep, tensors: Values, channel: Values
-) -> tuple[Values, Values]:
-    return dispatch.run_sweep(
-        sweep,
-        options.view,
-        tensors,
-        channel,
-        operation=options.operation,
-        name=f"{name} (activation unfused)" if options.unfused and sweep.apply else name,
-        implementation=options.implementation,
-    )
+def _run(options: Options, name: str, step: ReduceMap, operands: Operands) -> Results:
+    name += " (activation unfused)" if options.unfused and step.map else ""
+    return options.caller.run(name, step, operands)
 
 
 def _over_batch(
-    function: Callable[[Options, Values, Any], tuple[Any, Any]],
+    function: Callable[[Options, Any, Any], tuple[Any, Any]],
     options: Options,
-    tensors: Values,
+    tensors: Any,
     vectors: Any,
 ) -> tuple[Any, Any]:
     """`function`'s tensors and per-channel results, by device where only the batch is sharded."""
-    x = tensors["x"]
+    x = jax.tree.leaves(tensors)[0]
     batch, *others = sharding.spec_of(x)
     if not batch or any(others) or 0 in options.view.axes or options.devices:
         return function(options, tensors, vectors)
-    # A mask may be the same for every example.
-    batched = {k: v for k, v in tensors.items() if v.ndim == x.ndim and v.shape[0] == x.shape[0]}
-    common = {k: v for k, v in tensors.items() if k not in batched}
 
-    def local(axis_name: Hashable, batched: Values, shared: tuple[Values, Any]) -> tuple[Any, Any]:
-        view = dataclasses.replace(options.view, shape=batched["x"].shape)
+    def local(axis_name: Hashable, tensors: Any, vectors: Any) -> tuple[Any, Any]:
+        view = dataclasses.replace(options.view, shape=jax.tree.leaves(tensors)[0].shape)
         own = dataclasses.replace(options, view=view, devices=devices_of(axis_name, None))
-        return function(own, batched | shared[0], shared[1])
+        return function(own, tensors, vectors)
 
-    return sharding.over_batch(local, batched, (common, vectors))
+    # A mask may be the same for every example.
+    tensors = jax.tree.map(lambda t: jnp.broadcast_to(t, (len(x), *t.shape[1:])), tensors)
+    return sharding.over_batch(local, tensors, vectors)
 
 
-def _two_steps(
-    options: Options, names: tuple[str, str], sweep: Sweep, tensors: Values, channel: Values
-) -> tuple[Values, Values]:
-    """Reduces, then maps: as one step unless XLA should have the map."""
+def _reduce_then_map(
+    options: Options, names: tuple[str, str], step: ReduceMap, operands: Operands
+) -> Results:
+    """One step, unless XLA should have the map."""
     # Given no activation, one most likely follows, which XLA can fuse only into its own map.
-    if options.implementation is not None or options.activation != Identity():
-        return step(options, " + ".join(names), sweep, tensors, channel)
-    results, _ = step(options, names[0], sweep.reducing_part, tensors, channel)
-    return results, step(options, names[1], sweep.mapping_part, tensors, channel | results)[1]
+    if options.caller.implementation is not None or options.activation != Identity():
+        return _run(options, " + ".join(names), step, operands)
+    results = _run(options, names[0], step.reducing_part, operands).vectors
+    mapped = Operands(operands.tensors, step.for_map(operands.vectors, results))
+    return Results(results, _run(options, names[1], step.mapping_part, mapped).tensors)
 
 
-def canonical(options: Options, vectors: Values, dtype: Any) -> Values:
-    return {k: v.reshape(options.view.feature_shape).astype(dtype) for k, v in vectors.items()}
+def canonical(options: Options, vectors: Tree, dtype: Any) -> Tree:
+    return jax.tree.map(lambda v: v.reshape(options.view.feature_shape).astype(dtype), vectors)
 
 
-def coefficients(options: Options, vectors: Values) -> Values:
-    """From `mean` and `var`, and the optional `mean_low`, `scale` and `bias`."""
-    rest = vectors.get("mean_low")
-    return formulas.coefficients(vectors["mean"], rest, vectors["var"], vectors, options.epsilon)
+def _normalizing(options: Options, tensors: Input, terms: Terms | None, saving: bool) -> Any:
+    """The map to `y`, with a bit an element where that spares the backward pass the residual."""
+    f, implementation = options.activation, options.caller.implementation
+    is_gated = isinstance(f, Gated) and type(f).pull is Gated.pull
+    is_raw = terms is not None and terms.residual_gain is not None  # Then the sums read it anyway.
+    spares = saving and is_gated and tensors.residual is not None and not is_raw
+    # Packing joins rows, which would move them between devices. A CPU unpacks them one by one.
+    can_pack = options.view.can_pack and not sharding.may_be_split(jax.typeof(tensors.x).sharding)
+    stores_gate = spares and can_pack and not dispatch.is_for_cpu(implementation)
+    return formulas.Normalize(f, tensors.x.dtype, stores_gate)
 
 
-def _forward_types(options: Options, tensors: Values, saving: bool) -> dict[str, Any]:
-    """`y`, and a bit for each element where that spares the backward pass the residual."""
-    gated = isinstance(options.activation, Gated) and options.view.can_pack
-    # Packing joins rows, which would move them between devices.
-    whole = not sharding.may_be_split(jax.typeof(tensors["x"]).sharding)
-    keeps_gate = saving and gated and whole and "residual" in tensors
-    keeps_gate &= not dispatch.is_for_cpu(options.implementation)  # It unpacks them one by one.
-    return {"y": tensors["x"].dtype} | ({"gate": bool} if keeps_gate else {})
+def _read_backward(options: Options, tensors: Input, terms: Terms, gate: Array | None) -> Input:
+    is_spared = gate is not None or options.activation == Identity()
+    return tensors._replace(residual=None) if is_spared and terms.residual_gain is None else tensors
 
 
-def _kept_tensors(options: Options, tensors: Values, outputs: Values) -> Values:
-    """The tensors that the backward pass reads."""
-    if "gate" in outputs or options.activation == Identity():
-        return only(tensors | outputs, "x", "mask", "gate")
-    return only(tensors, "x", "mask", "residual")
+def _input_gradient(options: Options, receivers: Receivers) -> formulas.InputGradient:
+    dx_type, pulled_type = (None if r is None else r.dtype for r in receivers)
+    is_dy = options.activation == Identity()
+    return formulas.InputGradient(options.activation, dx_type, None if is_dy else pulled_type)
 
 
-def _backward_types(options: Options, tensors: Values) -> dict[str, Any]:
-    """`dx`, and `dresidual` unless it is `dy` itself."""
-    differs = "residual" in tensors and options.activation != Identity()
-    return {"dx": tensors["x"].dtype} | (
-        {"dresidual": tensors["residual"].dtype} if differs else {}
-    )
+def _received(receivers: Receivers, found: formulas.TensorGradients, dy: Array) -> Receivers:
+    pulled = dy if found.pulled is None else found.pulled
+    return Receivers(found.dx, None if receivers.preactivation is None else pulled)
 
 
-def _tensor_gradients(outputs: Values, dy: Array) -> Values:
-    return {"x": outputs["dx"], "residual": outputs.get("dresidual", dy)}
+def _with_gradient(options: Options, tensors: Input, receiver: Array, local: Moments) -> Moments:
+    """The moments `local` of `tensors`, as a differentiable function of `receiver`."""
+    step = ReduceMap(options.view, map=formulas.MomentsGradient(receiver.dtype))
+
+    def forward(x: Array, constants: tuple[Input, Moments], saving: bool) -> tuple[Any, None, Any]:
+        tensors, batch = constants
+        if saving:  # Higher derivatives need the saved mean to be a function of `x` too.
+            batch = _with_gradient(options, tensors, x, batch)
+        return (batch.mean, batch.var), None, (tensors, batch)
+
+    def backward(saved: tuple[Input, Moments], cotangents: tuple[Array, Array]) -> Array:
+        operands = Operands(saved[0], (saved[1], cotangents))
+        return _run(options, "statistics gradient", step, operands).tensors
+
+    constants = (tensors._replace(residual=None), local)
+    (mean, var), _ = with_custom_vjp(forward, backward, receiver, constants)
+    return local._replace(mean=mean, var=var)
 
 
-def _with_gradient(options: Options, tensors: Values, local: Values) -> Moments:
-    """The moments `local` of `tensors`, as a differentiable function of `x`."""
-
-    def forward(inputs: Values, saving: bool) -> tuple[Any, None, Any]:
-        data, fields = only(inputs, "x", "mask"), only(inputs, *Moments._fields)
-        # Higher derivatives need the saved mean to be a function of `x` too.
-        batch = _with_gradient(options, data, fields) if saving else Moments(**fields)
-        channel = {"center": batch.mean, "rest": batch.mean_low, "count": batch.count}
-        return (batch.mean, batch.var), None, (data, channel)
-
-    def backward(saved: tuple[Values, Values], cotangents: tuple[Array, Array]) -> Values:
-        data, channel = saved
-        channel = channel | {"dmean": cotangents[0], "dvar": cotangents[1]}
-        sweep = formulas.moments_backward(data["x"].dtype)
-        return {"x": step(options, "statistics gradient", sweep, data, channel)[1]["dx"]}
-
-    inputs = only(tensors, "x", "mask") | only(local, *Moments._fields)
-    (mean, var), _ = with_custom_vjp(forward, backward, inputs)
-    return Moments(mean, var, local["count"], local["mean_low"])
-
-
-def _moments(options: Options, tensors: Values) -> Moments:
-    data = lax.stop_gradient(only(tensors, "x", "mask"))
-    local = _with_gradient(
-        options, tensors, step(options, "statistics", formulas.moments(), data, {})[0]
-    )
+def _moments(options: Options, tensors: Input, receiver: Array) -> Moments:
+    operands = Operands(lax.stop_gradient(tensors._replace(residual=None)))
+    local = _run(options, "statistics", ReduceMap(options.view, MomentSums()), operands).vectors
+    local = _with_gradient(options, tensors, receiver, local)
     return merge_across(local, options.devices) if options.devices else local
 
 
 @_jit
-def moments(options: Options, tensors: Values) -> Moments:
-    return _over_batch(lambda own, data, _: (None, _moments(own, data)), options, tensors, None)[1]
+def moments(options: Options, tensors: Input) -> Moments:
+    return _over_batch(lambda own, t, _: (None, _moments(own, t, t.x)), options, tensors, None)[1]
 
 
-def normalize(options: Options, tensors: Values, channel: Values) -> Array:
-    """`y` from the per-channel `center`, `gain` and `offset`, differentiable in each."""
+def _normalize(options: Options, tensors: Input, receivers: Receivers, terms: Terms) -> Array:
+    """`y`, differentiable in `receivers` and `terms`."""
+    view, types = options.view, jax.tree.map(jax.typeof, receivers)
 
-    def forward(inputs: Values, saving: bool) -> tuple[Array, None, Any]:
-        data, vectors = only(inputs, *tensors), only(inputs, *TERMS)
-        sweep = formulas.normalize(options.activation, _forward_types(options, data, saving))
-        _, outputs = step(options, "normalization", sweep, data, vectors)
-        return outputs["y"], None, (_kept_tensors(options, data, outputs), vectors)
+    def forward(inputs: tuple[Receivers, Terms], tensors: Input, saving: bool) -> Any:
+        terms = inputs[1]
+        step = ReduceMap(view, map=_normalizing(options, tensors, terms, saving))
+        y, gate = _run(options, "normalization", step, Operands(tensors, terms)).tensors
+        return y, None, (_read_backward(options, tensors, terms, gate), gate, terms)
 
-    def backward(saved: tuple[Values, Values], dy: Array) -> Values:
-        data, vectors = saved[0] | {"dy": dy}, saved[1]
-        sweep = formulas.gradient_sums(options.activation)
-        sums, _ = step(options, "gradient sums", sweep, data, vectors)
-        sweep = formulas.input_gradient(options.activation, out_types)
-        _, outputs = step(options, "input gradient", sweep, data, vectors)
-        dcenter = -vectors["gain"] * sums["doffset"]
-        found = {"center": dcenter, "gain": sums["dgain"], "offset": sums["doffset"]}
-        return found | _tensor_gradients(outputs, dy)
+    def backward(saved: tuple[Input, Array | None, Terms], dy: Array) -> tuple[Receivers, Terms]:
+        tensors, terms = Backward(saved[0], dy, saved[1]), saved[2]
+        step = ReduceMap(view, formulas.GradientSums.of(options.activation, terms))
+        sums = _run(options, "gradient sums", step, Operands(tensors, terms)).vectors
+        found, mapping = formulas.TensorGradients(None, None), _input_gradient(options, types)
+        if types.x is not None or options.activation != Identity():
+            operands = Operands(tensors, (terms, None))
+            found = _run(options, "input gradient", ReduceMap(view, map=mapping), operands).tensors
+        return _received(types, found, dy), sums.gradient_of(terms)
 
-    out_types = _backward_types(options, tensors)
-    return with_custom_vjp(forward, backward, tensors | channel)[0]
+    terms = vary_at_once(terms, like=tensors)
+    return with_custom_vjp(forward, backward, (receivers, terms), tensors)[0]
 
 
 def _train_backward(
-    options: Options, out_types: dict[str, Any], tensors: Values, channel: Values
-) -> Values:
-    """The gradients of `x`, `residual`, `scale` and `bias`, from `tensors["dy"]`."""
-    sweep = formulas.train_backward(options.activation, out_types)
-    names = ("gradient sums", "input gradient")
+    options: Options, types: Receivers, tensors: Backward, terms: Terms, batch: Batch
+) -> tuple[Receivers, Parameters]:
+    sums = formulas.GradientSums(options.activation)
+    step = ReduceMap(
+        options.view, sums, formulas.FinishGradients(), _input_gradient(options, types)
+    )
+    names, operands = ("gradient sums", "input gradient"), Operands(tensors, terms, batch)
     if options.devices:
-        results, _ = step(options, names[0], sweep.reducing_part, tensors, channel)
-        level, tilt = sum_across(jnp.stack([results["level"], results["tilt"]]), options.devices)
-        channel = channel | {"level": level, "tilt": tilt}
-        _, outputs = step(options, names[1], sweep.mapping_part, tensors, channel)
+        found = _run(options, names[0], step.reducing_part, operands).vectors
+        line = Line(*sum_across(jnp.stack(found.line), options.devices))
+        large = _run(options, names[1], step.mapping_part, Operands(tensors, (terms, line))).tensors
     else:
-        results, outputs = _two_steps(options, names, sweep, tensors, channel)
-    found = {"scale": results["dscale"], "bias": results["dbias"]}
-    return found | _tensor_gradients(outputs, tensors["dy"])
+        found, large = _reduce_then_map(options, names, step, operands)
+    return _received(types, large, tensors.dy), Parameters(found.dscale, found.dbias)
 
 
-def _train_locally(options: Options, tensors: Values, parameters: Values) -> tuple[Array, Moments]:
-    def forward(inputs: Values, saving: bool) -> tuple[Array, Values, Any]:
-        data, names = only(inputs, *tensors), ("statistics", "normalization")
-        types = _forward_types(options, data, saving)
-        sweep = formulas.train(options.activation, types, options.epsilon)
-        results, outputs = _two_steps(options, names, sweep, data, only(inputs, *parameters))
-        channel = only(results, *TERMS, "rest", "count", "inv_std")
-        return outputs["y"], results, (_kept_tensors(options, data, outputs), channel)
+def _of_given(parameters: Parameters, gradients: Parameters) -> Parameters:
+    return Parameters(
+        *(None if p is None else g for p, g in zip(parameters, gradients, strict=True))
+    )
 
-    def backward(saved: tuple[Values, Values], dy: Array) -> Values:
-        return _train_backward(options, out_types, saved[0] | {"dy": dy}, saved[1])
 
-    out_types = _backward_types(options, tensors)
-    y, results = with_custom_vjp(forward, backward, tensors | parameters)
+def _train_locally(
+    options: Options, tensors: Input, parameters: Parameters
+) -> tuple[Array, Moments]:
+    inputs = Receivers(tensors.x, tensors.residual), parameters
+    types = jax.tree.map(jax.typeof, inputs)
+
+    def forward(inputs: tuple[Receivers, Parameters], tensors: Input, saving: bool) -> Any:
+        finish = formulas.FinishTraining(options.epsilon)
+        mapping = _normalizing(options, tensors, None, saving)
+        step = ReduceMap(options.view, MomentSums(), finish, mapping, is_read_again=True)
+        operands, names = Operands(tensors, None, inputs[1]), ("statistics", "normalization")
+        (moments, terms, rest, inv_std), (y, gate) = _reduce_then_map(
+            options, names, step, operands
+        )
+        read = _read_backward(options, tensors, terms, gate)
+        return y, moments, (read, gate, terms, Batch(rest, moments.count, inv_std))
+
+    def backward(saved: Any, dy: Array) -> tuple[Receivers, Parameters]:
+        tensors, gate, terms, batch = saved
+        large, small = _train_backward(options, types[0], Backward(tensors, dy, gate), terms, batch)
+        return large, _of_given(types[1], small)
+
+    y, batch = with_custom_vjp(forward, backward, inputs, tensors)
     # A rule of their own, so that moments which nothing differentiates cost nothing.
-    return y, _with_gradient(options, tensors, results)
+    return y, _with_gradient(options, tensors, tensors.x, batch)
 
 
-def _train(options: Options, tensors: Values, parameters: Values) -> tuple[Array, Moments]:
-    parameters = canonical(options, parameters, checks.working_type(tensors["x"].dtype))
+def _train(options: Options, tensors: Input, parameters: Parameters) -> tuple[Array, Moments]:
+    wide = checks.working_type(tensors.x.dtype)
+    parameters = canonical(options, parameters, wide)
     if not options.devices:
         return _train_locally(options, tensors, parameters)
-    batch = _moments(options, tensors)
-    terms = only(coefficients(options, batch._asdict() | parameters), *TERMS)
-    return normalize(options, tensors, vary_at_once(terms, like=tensors)), batch
+    receiver = tensors.x.astype(wide)  # The two parts of its gradient meet before any rounding.
+    batch = _moments(options, tensors, receiver)
+    terms = Statistics.of(batch).terms(parameters, options.epsilon)
+    return _normalize(options, tensors, Receivers(receiver, tensors.residual), terms), batch
 
 
 @_jit
-def train(options: Options, tensors: Values, parameters: Values) -> tuple[Array, Moments]:
+def train(options: Options, tensors: Input, parameters: Parameters) -> tuple[Array, Moments]:
     return _over_batch(_train, options, tensors, parameters)
 
 
-def apply_terms(options: Options, tensors: Values, terms: Values) -> Array:
-    """`normalize`, for tensors and `TERMS` that may lie on several devices."""
+@_jit
+def normalize(options: Options, tensors: Input, receivers: Receivers, terms: Terms) -> Array:
+    """`y` from its terms, differentiable in them and in `receivers`."""
 
-    def local(options: Options, tensors: Values, terms: Values) -> tuple[Array, None]:
-        return normalize(options, tensors, vary_at_once(terms, like=tensors)), None
+    def local(options: Options, large: tuple[Input, Receivers], terms: Terms) -> tuple[Array, None]:
+        return _normalize(options, *large, terms), None
 
-    return _over_batch(local, options, tensors, only(terms, *TERMS))[0]
+    return _over_batch(local, options, (tensors, receivers), terms)[0]
 
 
-def working_vectors(options: Options, vectors: Values, x_type: Any) -> Values:
-    """`mean` and `var`, and the optional `mean_low`, `scale` and `bias`, in the working type."""
+def working_vectors(
+    options: Options, vectors: tuple[Statistics, Parameters], x_type: Any
+) -> tuple[Statistics, Parameters]:
+    """In the feature shape and the working type. A float64 mean keeps its precision."""
     dtype = checks.working_type(x_type)
-    vectors = canonical(
-        options, vectors, checks.working_type(dtype, *map(jnp.result_type, vectors.values()))
-    )
-    if vectors["mean"].dtype != dtype:  # A float64 mean keeps its precision.
-        mean = vectors["mean"].astype(dtype)
-        low = vectors.get("mean_low", 0.0) + lax.stop_gradient(vectors["mean"] - mean)
-        vectors |= {"mean": mean, "mean_low": low}
-    return canonical(options, vectors, dtype)
+    widest = checks.working_type(dtype, *map(jnp.result_type, jax.tree.leaves(vectors)))
+    (center, var, rest), parameters = canonical(options, vectors, widest)
+    if widest != dtype:
+        rounded = center.astype(dtype)
+        dropped = lax.stop_gradient(center - rounded.astype(widest))
+        center, rest = rounded, dropped if rest is None else rest + dropped
+    return canonical(options, (Statistics(center, var, rest), parameters), dtype)
 
 
 @_jit
-def infer(options: Options, tensors: Values, vectors: Values) -> Array:
-    vectors = working_vectors(options, vectors, tensors["x"].dtype)
-    return apply_terms(options, tensors, coefficients(options, vectors))
+def infer(options: Options, tensors: Input, vectors: tuple[Statistics, Parameters]) -> Array:
+    statistics, parameters = working_vectors(options, vectors, tensors.x.dtype)
+    terms = statistics.terms(parameters, options.epsilon)
+    return normalize(options, tensors, Receivers(tensors.x, tensors.residual), terms)
 
 
 def _gradients(
-    options: Options, tensors: Values, vectors: tuple[Values, Moments]
-) -> tuple[Values, Values]:
-    """The gradients of the tensors and of the parameters, from `tensors["dy"]`."""
-    parameters, batch = vectors
-    dtype = checks.working_type(tensors["x"].dtype)
+    options: Options, tensors: Backward, vectors: tuple[Parameters, Moments]
+) -> tuple[Receivers, Parameters]:
+    dtype = checks.working_type(tensors.input.x.dtype)
 
-    def prepare(inputs: Values) -> Values:
-        shaped = inputs | canonical(options, only(inputs, *parameters), dtype)
-        return vary_together(shaped, like=tensors)
+    def prepare(receivers: Receivers, parameters: Parameters) -> tuple[Receivers, Parameters]:
+        return vary_together((receivers, canonical(options, parameters, dtype)), like=tensors)
 
-    inputs, unprepare = jax.vjp(prepare, only(tensors, "x", "residual") | parameters)
-    fields = canonical(options, batch._asdict(), dtype)
-    channel = coefficients(options, fields | inputs) | {"count": fields["count"]}
-    data = _kept_tensors(options, tensors, {}) | only(tensors, "dy")
-    found = _train_backward(options, _backward_types(options, tensors), data, channel)
-    (found,) = unprepare({k: as_gradient_of(jax.typeof(v), found[k]) for k, v in inputs.items()})
-    return only(found, *tensors), only(found, *parameters)
+    receivers = Receivers(tensors.input.x, tensors.input.residual)
+    inputs, unprepare = jax.vjp(prepare, receivers, vectors[0])
+    moments = canonical(options, vectors[1], dtype)
+    terms = Statistics.of(moments).terms(inputs[1], options.epsilon)
+    batch = Batch(jnp.asarray(moments.mean_low), moments.count, moments.inv_std(options.epsilon))
+    read = tensors._replace(input=_read_backward(options, tensors.input, terms, None))
+    large, small = _train_backward(options, receivers, read, terms, batch)
+    return unprepare(_as_gradients(inputs, (large, _of_given(inputs[1], small))))
+
+
+def _as_gradients(primals: Tree, gradients: Tree) -> Tree:
+    return jax.tree.map(as_gradient_of, jax.tree.map(jax.typeof, primals), gradients)
 
 
 @_jit
 def train_backward(
-    options: Options, dy: Array, tensors: Values, parameters: Values, batch: Moments
-) -> Values:
-    """The gradient of each float array in `tensors` and `parameters`, by its name."""
-    large, small = _over_batch(_gradients, options, tensors | {"dy": dy}, (parameters, batch))
-    inputs = tensors | parameters
-    return {k: as_gradient_of(jax.typeof(inputs[k]), v) for k, v in (large | small).items()}
+    options: Options, dy: Array, tensors: Input, parameters: Parameters, batch: Moments
+) -> Gradients:
+    found = _over_batch(_gradients, options, Backward(tensors, dy), (parameters, batch))
+    large, small = _as_gradients((Receivers(tensors.x, tensors.residual), parameters), found)
+    return Gradients(large.x, small.scale, small.bias, large.preactivation)  # type: ignore[arg-type]

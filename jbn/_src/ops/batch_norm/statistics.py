@@ -11,7 +11,7 @@ from jbn._src import checks
 from jbn._src.ops.batch_norm import arguments
 from jbn._src.results import Moments, RunningStats
 from jbn._src.steps.moments import MomentSums, PivotedSums
-from jbn._src.steps.sweep import Across
+from jbn._src.steps.reduce_map import Across
 
 Variance = Literal["biased", "unbiased", "inv_std"]
 

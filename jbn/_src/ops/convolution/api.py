@@ -7,10 +7,10 @@ from jax.typing import ArrayLike
 
 from jbn import activations
 from jbn._src import checks
-from jbn._src.dispatch import Implementation
+from jbn._src.dispatch import Caller, Implementation
 from jbn._src.ops.convolution import arguments, rules
 from jbn._src.ops.convolution.arguments import GeometryArguments, Padding, Sizes
-from jbn._src.ops.convolution.rules import Options
+from jbn._src.ops.convolution.rules import Inputs, Options
 from jbn._src.ops.pending import Pending, finished
 from jbn.activations import ActivationLike
 
@@ -58,16 +58,14 @@ def conv(
     x, kernel = checks.float_array("x", finished(x)), checks.float_array("kernel", kernel)
     given = GeometryArguments(stride, padding, dilation, groups, layout, precision)
     geometry = given.of_input(x.shape, kernel.shape)
-    inputs = {"x": x, "kernel": kernel}
     if bias is not None:
-        inputs["bias"] = arguments.vector_of(
-            "bias", bias, geometry.output_shape, geometry.channel_axis
-        )
+        bias = arguments.vector_of("bias", bias, geometry.output_shape, geometry.channel_axis)
     if residual is not None:
-        inputs["residual"] = arguments.like_output("residual", finished(residual), geometry)
+        residual = arguments.like_output("residual", finished(residual), geometry)
     fused, after = activations.resolve(activation)
-    options = Options("conv", "forward", geometry, implementation, fused, bool(after))
-    return activations.apply_unfused(after, rules.convolve(options, inputs))
+    options = Options(Caller.of("conv", implementation), "forward", geometry, fused, bool(after))
+    y = rules.convolve(options, Inputs(x=x, kernel=kernel, bias=bias, residual=residual))
+    return activations.apply_unfused(after, y)
 
 
 def conv_backward_data(
@@ -93,9 +91,9 @@ def conv_backward_data(
     )
     given = GeometryArguments(stride, padding, dilation, groups, layout, precision)
     geometry = given.of_input(shape, kernel.shape, ("input_shape", "kernel"))
-    options = Options("conv_backward_data", "data", geometry, implementation)
+    options = Options(Caller.of("conv_backward_data", implementation), "data", geometry)
     dy = arguments.like_output("dy", dy, geometry)
-    return rules.convolve(options, {"dy": dy, "kernel": kernel})
+    return rules.convolve(options, Inputs(dy=dy, kernel=kernel))
 
 
 def conv_backward_weights(
@@ -121,8 +119,8 @@ def conv_backward_weights(
     )
     given = GeometryArguments(stride, padding, dilation, groups, layout, precision)
     geometry = given.of_input(x.shape, shape, ("x", "kernel_shape"))
-    options = Options("conv_backward_weights", "weights", geometry, implementation)
-    return rules.convolve(options, {"dy": arguments.like_output("dy", dy, geometry), "x": x})
+    options = Options(Caller.of("conv_backward_weights", implementation), "weights", geometry)
+    return rules.convolve(options, Inputs(x=x, dy=arguments.like_output("dy", dy, geometry)))
 
 
 def conv_transpose(
@@ -157,6 +155,6 @@ def conv_transpose(
     geometry = given.of_output(x.shape, kernel.shape, output_padding)
     if bias is not None:
         bias = arguments.vector_of("bias", bias, geometry.input_shape, geometry.channel_axis)
-    options = Options("conv_transpose", "data", geometry, implementation)
-    y = rules.convolve(options, {"dy": x, "kernel": kernel})
+    options = Options(Caller.of("conv_transpose", implementation), "data", geometry)
+    y = rules.convolve(options, Inputs(dy=x, kernel=kernel))
     return y if bias is None else rules.add_bias(geometry, y, bias)

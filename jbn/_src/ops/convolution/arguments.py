@@ -199,7 +199,8 @@ def of_pooling(
     given = dataclasses.replace(given, stride=sizes if stride is None else stride, groups=channels)
     kernel_shape = (*sizes, 1, channels) if plain.channels_last else (channels, 1, *sizes)
     geometry = given.of_input(shape, kernel_shape)
-    if any(max(pads) >= size for pads, size in zip(geometry.padding, sizes, strict=True)):
+    # `plain` leaves out SAME padding, which is always small enough and may be symbolic.
+    if any(max(pads) >= size for pads, size in zip(plain.padding, sizes, strict=True)):
         raise ValueError(f"padding must be less than the window {sizes}, got {geometry.padding}")
     return geometry
 

@@ -41,7 +41,7 @@ def conv_general_dilated(
     A call that `conv` can express runs as `conv` does. Any other goes to `lax`, unless
     `implementation` is `"mosaic"`. It fits the `conv_general_dilated=` hook of Flax's `Conv`.
     """
-    checks.one_of("implementation", implementation, dispatch.IMPLEMENTATIONS)
+    caller = dispatch.Caller.of("conv_general_dilated", implementation)
     try:
         x, kernel = checks.float_array("lhs", lhs), checks.float_array("rhs", rhs)
         _require(x.dtype == kernel.dtype, f"lhs is {x.dtype} and rhs is {kernel.dtype}")
@@ -67,11 +67,11 @@ def conv_general_dilated(
         )
         geometry = given.of_input(x.shape, kernel.shape, ("lhs", "rhs"))
     except (TypeError, ValueError) as error:
-        if implementation == "mosaic":
+        if caller.implementation == "mosaic":
             raise dispatch.refusal("conv_general_dilated", str(error)) from error
     else:
-        options = rules.Options("conv_general_dilated", "forward", geometry, implementation)
-        return rules.convolve(options, {"x": x, "kernel": kernel})
+        options = rules.Options(caller, "forward", geometry)
+        return rules.convolve(options, rules.Inputs(x=x, kernel=kernel))
 
     def original(lhs: Array, rhs: Array) -> Array:
         return lax.conv_general_dilated(
@@ -89,5 +89,5 @@ def conv_general_dilated(
             out_sharding,
         )
 
-    jax_only = implementation == "xla" or not partitioning.is_at_risk(jax.device_count())
-    return checkpoint_name(products.corrected(original, lhs, rhs, jax_only=jax_only), "conv")
+    guarded = partitioning.needs_guard((lhs, rhs))
+    return checkpoint_name(products.corrected(original, lhs, rhs, guarded=guarded), "conv")

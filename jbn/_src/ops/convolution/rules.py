@@ -6,96 +6,107 @@ The jitted functions here make an eager call one cached program, and lower equal
 import dataclasses
 import functools
 from collections.abc import Hashable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax import Array, lax
+from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import NamedSharding
 
-from jbn._src import checks, dispatch, sharding
+from jbn._src import checks, sharding
 from jbn._src.autodiff import with_custom_vjp
-from jbn._src.steps.convolution import BiasActivation, Convolution, Epilogue, gradient_type
-from jbn._src.steps.geometry import OPERANDS, PRODUCTS, Direction, Geometry, Shape
-from jbn._src.steps.sweep import Values
+from jbn._src.dispatch import Caller
+from jbn._src.steps.convolution import Convolution, Epilogue, Operands, gradient_type
+from jbn._src.steps.fused import BiasActivation
+from jbn._src.steps.geometry import Direction, Geometry, Shape
 from jbn.activations import Activation, Identity, Relu
-
-_SIDES: dict[Direction, str] = {"forward": "dy", "data": "x", "weights": "kernel"}
-"""The operand that each direction lacks, and whose shape its product has."""
 
 _STEP_NAMES = {"forward": "convolution", "data": "data gradient", "weights": "weight gradient"}
 
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """Everything static about a call. `unfused` tells that a callable is applied afterwards."""
+    """Everything static about a call.
 
-    operation: str
+    Attributes:
+        unfused: Whether a callable is applied afterwards.
+        dtype: Of a bare product, if not that of `x` or `dy`.
+    """
+
+    caller: Caller
     direction: Direction
     geometry: Geometry
-    implementation: dispatch.Implementation
     activation: Activation = Identity()  # noqa: RUF009  # It is frozen.
     unfused: bool = False
-
-    def __post_init__(self) -> None:
-        checks.one_of("implementation", self.implementation, dispatch.IMPLEMENTATIONS)
+    dtype: np.dtype | None = None
 
 
-def _step(
-    options: Options,
-    direction: Direction,
-    values: Values,
-    out_types: dict[str, Any],
-    epilogue: Epilogue | None = None,
-) -> Values:
-    names = (*OPERANDS[direction], "residual")
-    tensors = {name: values[name] for name in names if name in values}
-    channel = {"bias": values["bias"]} if "bias" in values else {}
-    unfused = options.unfused and direction == "forward"
-    return dispatch.run_convolution(
-        Convolution(direction, options.geometry, epilogue, out_types),
-        tensors,
-        channel,
-        operation=options.operation,
-        name=_STEP_NAMES[direction] + " (activation unfused)" * unfused,
-        implementation=options.implementation,
-    )
+class Inputs(NamedTuple):
+    """Two of the three sides: the direction computes the third. Only forward has the last two."""
+
+    x: Array | None = None
+    dy: Array | None = None
+    kernel: Array | None = None
+    bias: Array | None = None
+    residual: Array | None = None
+
+    def sides(self, direction: Direction) -> tuple[Any, Any]:
+        """The source, and the other operand."""
+        source = self.dy if direction == "data" else self.x
+        return source, self.dy if direction == "weights" else self.kernel
 
 
-def _convolve(options: Options, inputs: Values) -> Array:
+def _step(options: Options, direction: Direction, values: Inputs, epilogue: Epilogue) -> Any:
+    source, other = values.sides(direction)
+    step = Convolution(direction, options.geometry, source.dtype, epilogue)
+    name = _STEP_NAMES[direction]
+    name += " (activation unfused)" if options.unfused and direction == "forward" else ""
+    operands = Operands(source, other, tensors=values.residual, vectors=values.bias)
+    return options.caller.run(name, step, operands).stored
+
+
+def _convolve(options: Options, inputs: Inputs) -> Array:
     direction, activation = options.direction, options.activation
-    operands, result = OPERANDS[direction], PRODUCTS[direction]
-    dtype = inputs["x" if "x" in operands else "dy"].dtype
+    dtype, types = inputs.sides(direction)[0].dtype, jax.tree.map(jax.typeof, inputs)
     wide = checks.working_type(dtype)
-    types = {name: value.dtype for name, value in inputs.items()}
-    is_plain = len(inputs) == len(operands) and activation == Identity()
-    epilogue = None if is_plain else BiasActivation(activation)
+    is_plain = inputs.bias is None and inputs.residual is None and activation == Identity()
 
-    def forward(inputs: Values, saving: bool) -> tuple[Array, None, Any]:
-        values = {name: v.astype(wide if name == "bias" else dtype) for name, v in inputs.items()}
+    def forward(inputs: Inputs, _: None, saving: bool) -> tuple[Array, None, Any]:
+        values = jax.tree.map(lambda array: array.astype(dtype), inputs)
+        values = values._replace(bias=None if inputs.bias is None else inputs.bias.astype(wide))
         # ReLU's output is positive just where its input is, so nothing more need be stored.
         stores_z = saving and activation not in (Identity(), Relu())
-        out_types = dict.fromkeys((result, "z") if stores_z else (result,), dtype)
-        outputs = _step(options, direction, values, out_types, epilogue)
-        z = None if activation == Identity() else outputs.get("z", outputs[result])
-        return outputs[result], None, ({name: values[name] for name in operands}, z)
+        epilogue = BiasActivation(dtype, activation, stores_z)
+        plain = Epilogue(dtype if options.dtype is None else options.dtype)
+        stored = _step(options, direction, values, plain if is_plain else epilogue)
+        stored = [checkpoint_name(output, "conv") for output in stored]
+        z = None if activation == Identity() else stored[-1]
+        return stored[0], None, (values._replace(bias=None, residual=None), z)
 
-    def backward(saved: tuple[Values, Array | None], cotangent: Array) -> Values:
-        values, z = saved
-        dz = cotangent if z is None else activation.backward(cotangent, z)
-        values, found = values | {_SIDES[direction]: dz}, {"residual": dz}
-        for other, side in _SIDES.items():
-            if other != direction:
-                out_types = {PRODUCTS[other]: gradient_type(types[side], dtype)}
-                found[side] = _step(options, other, values, out_types)[PRODUCTS[other]]
-        if "bias" in types:
-            axes = [axis for axis in range(dz.ndim) if axis != options.geometry.channel_axis]
-            found["bias"] = dz.sum(axes, dtype=wide)
-        return found
+    def backward(saved: tuple[Inputs, Array | None], cotangent: Array) -> Inputs:
+        sides, z = saved
+        dz = cotangent.astype(dtype) if z is None else activation.backward(cotangent, z)
+        sides = Inputs(*(dz if side is None else side for side in sides[:3]))
+
+        def gradient(other: Direction, primal: Any) -> Array | None:
+            if primal is None:
+                return None
+            return _step(options, other, sides, Epilogue(gradient_type(primal.dtype, dtype)))[0]
+
+        axes = [axis for axis in range(dz.ndim) if axis != options.geometry.channel_axis]
+        return Inputs(
+            dy=gradient("forward", types.dy),
+            x=gradient("data", types.x),
+            kernel=gradient("weights", types.kernel),
+            bias=None if types.bias is None else dz.sum(axes, dtype=wide),
+            residual=None if types.residual is None else dz,
+        )
 
     return with_custom_vjp(forward, backward, inputs)[0]
 
 
-def _convolve_in_parts(options: Options, inputs: Values, source: Array) -> Array:
+def _convolve_in_parts(options: Options, inputs: Inputs, source: Array) -> Array:
     """Leaves rows or channels that Explicit axes split to XLA, which need not gather them."""
     geometry, given = options.geometry, jax.typeof(source).sharding
 
@@ -110,10 +121,10 @@ def _convolve_in_parts(options: Options, inputs: Values, source: Array) -> Array
     outputs = {geometry.dimension_numbers.rhs_spec[0]: geometry.channel_axis}
     result = split(geometry.kernel_shape, outputs)
     if options.direction != "weights":
-        inputs = inputs | {"kernel": jax.reshard(inputs["kernel"], result)}
+        inputs = inputs._replace(kernel=jax.reshard(inputs.kernel, result))
         shape = geometry.output_shape if options.direction == "forward" else geometry.input_shape
         result = split(shape, {axis: axis for axis in range(len(shape))})
-    activations = [inputs[name] for name in ("x", "dy") if name in inputs]
+    activations = jax.tree.leaves((inputs.x, inputs.dy))
     if sharding.is_fully_split(activations, (geometry.input_shape, geometry.output_shape)):
         geometry = dataclasses.replace(geometry, fully_split=True)
     convolve = functools.partial(_convolve, dataclasses.replace(options, geometry=geometry))
@@ -123,17 +134,17 @@ def _convolve_in_parts(options: Options, inputs: Values, source: Array) -> Array
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def convolve(options: Options, inputs: Values) -> Array:
-    """One direction's product. Forward, `inputs` may also hold `bias` and `residual`."""
-    parameters = {name: inputs[name] for name in ("kernel", "bias") if name in inputs}
-    tensors = {name: value for name, value in inputs.items() if name not in parameters}
-    split = [tensor for tensor in tensors.values() if sharding.splits_examples(tensor)]
+def convolve(options: Options, inputs: Inputs) -> Array:
+    """One direction's product."""
+    tensors, parameters = inputs._replace(kernel=None, bias=None), (inputs.kernel, inputs.bias)
+    split = list(filter(sharding.splits_examples, jax.tree.leaves(tensors)))
     if split:
         return _convolve_in_parts(options, inputs, split[0])
 
-    def local(axis_name: Hashable, tensors: Values, parameters: Values) -> tuple[Any, Any]:
-        geometry = options.geometry.with_batch(next(iter(tensors.values())).shape[0])
-        product = _convolve(dataclasses.replace(options, geometry=geometry), tensors | parameters)
+    def local(axis_name: Hashable, tensors: Inputs, parameters: Any) -> tuple[Any, Any]:
+        geometry = options.geometry.with_batch(jax.tree.leaves(tensors)[0].shape[0])
+        inputs = tensors._replace(kernel=parameters[0], bias=parameters[1])
+        product = _convolve(dataclasses.replace(options, geometry=geometry), inputs)
         if options.direction != "weights":
             return product, None
         return None, product if axis_name is None else lax.psum(product, axis_name)

@@ -3,13 +3,14 @@
 from collections.abc import Hashable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jbn import activations
 from jbn._src import checks, sharding
-from jbn._src.dispatch import Implementation
+from jbn._src.dispatch import Caller, Implementation
 from jbn._src.ops.batch_norm import arguments as norms
 from jbn._src.ops.batch_norm import rules as norm_rules
 from jbn._src.ops.batch_norm.arguments import Groups, Options
@@ -18,48 +19,40 @@ from jbn._src.ops.convolution import rules as convolution_rules
 from jbn._src.ops.convolution.arguments import GeometryArguments, Padding, Sizes
 from jbn._src.ops.fused import training
 from jbn._src.ops.fused.inference import Inference, infer
-from jbn._src.ops.fused.link import counts_in_kernel
-from jbn._src.ops.pending import Pending, finished
-from jbn._src.steps.batch_norm import coefficients
+from jbn._src.ops.pending import Pending, Unfinished, array_of, finished
+from jbn._src.planning import Layer
+from jbn._src.steps.batch_norm import Parameters, Statistics
 from jbn._src.steps.geometry import Geometry
-from jbn._src.steps.sweep import Values
+from jbn._src.steps.moments import Input
 from jbn._src.steps.view import View
 from jbn.activations import ActivationLike
 
 
-def _vectors(geometry: Geometry, **given: ArrayLike | None) -> Values:
-    """Those that are not `None`, with one value for each output channel."""
-    shape, axis = geometry.output_shape, geometry.channel_axis
-    return {
-        name: convolutions.vector_of(name, value, shape, axis)
-        for name, value in given.items()
-        if value is not None
-    }
+def _vector(geometry: Geometry, name: str, value: Any) -> Array:
+    return convolutions.vector_of(name, value, geometry.output_shape, geometry.channel_axis)
 
 
-def _statistics(
-    geometry: Geometry, mean: ArrayLike, var: ArrayLike, **optional: ArrayLike | None
-) -> Values:
-    """As `_vectors`, with two that must be given."""
-    mean, var = checks.float_array("mean", mean), checks.float_array("var", var)
-    return _vectors(geometry, mean=mean, var=var, **optional)
+def _parameters(geometry: Geometry, scale: Any, bias: Any) -> Parameters:
+    given = zip(Parameters._fields, (scale, bias), strict=True)
+    return Parameters(*(None if v is None else _vector(geometry, name, v) for name, v in given))
 
 
-def _pending(name: str, value: ArrayLike | Pending) -> Pending:
-    if not isinstance(value, Pending):
-        return Pending.of(checks.float_array(name, value))
-    checks.float_array(name, value.tensors["x"])
-    return value if all(v.ndim == 1 for v in value.terms.values()) else Pending.of(value.value())
+def _statistics(geometry: Geometry, mean: Any, var: Any, conv_bias: Any) -> Statistics:
+    mean, var = _vector(geometry, "mean", mean), _vector(geometry, "var", var)
+    if conv_bias is not None:  # The two cancel here, before anything else is rounded.
+        conv_bias = _vector(geometry, "conv_bias", conv_bias)
+        wide = checks.working_type(mean.dtype, conv_bias.dtype)
+        mean = mean.astype(wide) - conv_bias.astype(wide)
+    return Statistics(mean, var)
 
 
-def _less_conv_bias(vectors: Values) -> Values:
-    """Takes `conv_bias` from `mean`, where the two cancel before anything else is rounded."""
-    if "conv_bias" not in vectors:
-        return vectors
-    rest = dict(vectors)
-    mean, conv_bias = rest["mean"], rest.pop("conv_bias")
-    wide = checks.working_type(mean.dtype, conv_bias.dtype)
-    return rest | {"mean": mean.astype(wide) - conv_bias.astype(wide)}
+def _content(name: str, value: ArrayLike | Pending) -> tuple[Array | Unfinished, Array]:
+    """What `value` holds, and an array of its type."""
+    content = value.content if isinstance(value, Pending) else value
+    if isinstance(content, Unfinished):
+        return content, content.carrier
+    array = checks.float_array(name, content)
+    return array, array
 
 
 def conv_batch_norm_train(
@@ -100,37 +93,40 @@ def conv_batch_norm_train(
     Returns:
         `(y, moments)`, or with `return_input`, `(y, moments, x)`.
     """
-    x, kernel = _pending("x", x), checks.float_array("kernel", kernel)
+    (source, like), kernel = _content("x", x), checks.float_array("kernel", kernel)
     given = GeometryArguments(stride, padding, dilation, groups, layout, precision)
-    geometry = given.of_input(x.shape, kernel.shape)
-    parameters = _vectors(geometry, scale=scale, bias=bias, conv_bias=conv_bias)
-    shift = parameters.pop("conv_bias", None)
+    geometry = given.of_input(like.shape, kernel.shape)
+    parameters = _parameters(geometry, scale, bias)
+    shift = None if conv_bias is None else _vector(geometry, "conv_bias", conv_bias)
+    added = None
     if residual is not None:
-        residual = _pending("residual", residual)
-        convolutions.like_output("residual", residual.tensors["x"], geometry)
+        added, like_added = _content("residual", residual)
+        convolutions.like_output("residual", like_added, geometry)
     fused, after = activations.resolve(activation)
+    caller = Caller.of("conv_batch_norm_train", implementation)
     view = View(geometry.output_shape, (geometry.channel_axis,))
     devices = norms.devices_of(axis_name, axis_index_groups)
-    operation = "conv_batch_norm_train"
-    options = Options(operation, view, implementation, epsilon, fused, bool(after), devices)
-    if x.axis % x.ndim != geometry.channel_axis:
-        x = Pending.of(x.value())
+    options = Options(caller, view, epsilon, fused, bool(after), devices)
+    if isinstance(source, Unfinished) and source.axis != geometry.channel_axis:
+        source = source.value()
 
-    fuses = defer or x.terms or counts_in_kernel(geometry, x.tensors["x"], implementation)
-    if fuses and mask is None and not sharding.splits_examples(x.tensors["x"]):
+    alone = Layer(caller, geometry, like.dtype, like.dtype, None, returns_input=False)
+    is_chained = defer or isinstance(source, Unfinished)
+    fuses = is_chained or alone.forward(Input(like), stores_input=False).is_training
+    if fuses and mask is None and not sharding.splits_examples(like):
         y, batch, x_value = training.train(
-            options, geometry, bool(return_input), x, kernel, parameters, residual
+            options, geometry, bool(return_input), source, kernel, parameters, added
         )
-    else:  # A link has no mask, and needs whole images on each device.
-        x_value = x.value()
-        plain = convolution_rules.Options(operation, "forward", geometry, implementation)
-        product = convolution_rules.convolve(plain, {"x": x_value, "kernel": kernel})
-        tensors = norms.tensors_of(product, finished(residual), mask)
-        y, batch = norm_rules.train(options, tensors, parameters)
+    else:  # The fused steps have no mask, and need whole images on each device.
+        x_value, plain = array_of(source), convolution_rules.Options(caller, "forward", geometry)
+        y = convolution_rules.convolve(plain, convolution_rules.Inputs(x=x_value, kernel=kernel))
+        y, batch = norm_rules.train(
+            options, norms.tensors_of(y, finished(residual), mask), parameters
+        )
     if after or not defer:
-        y = activations.apply_unfused(after, finished(y))
+        y = activations.apply_unfused(after, array_of(y))
     results = (
-        Pending.of(y) if defer else y,
+        Pending(y) if defer else y,
         batch if shift is None else training.shifted(batch, shift),
     )
     return (*results, x_value) if return_input else results
@@ -169,18 +165,20 @@ def conv_batch_norm_infer(
     x, kernel = checks.float_array("x", finished(x)), checks.float_array("kernel", kernel)
     given = GeometryArguments(stride, padding, dilation, groups, layout, precision)
     geometry = given.of_input(x.shape, kernel.shape)
-    vectors = _statistics(geometry, mean, var, scale=scale, bias=bias, conv_bias=conv_bias)
-    tensors = {"x": x}
+    vectors = _statistics(geometry, mean, var, conv_bias), _parameters(geometry, scale, bias)
+    tensors = Input(x)
     if residual is not None:
-        tensors["residual"] = convolutions.like_output("residual", finished(residual), geometry)
+        tensors = Input(x, convolutions.like_output("residual", finished(residual), geometry))
     fused, after = activations.resolve(activation)
+    caller = Caller.of("conv_batch_norm_infer", implementation)
     view = View(geometry.output_shape, (geometry.channel_axis,))
-    options = Options("conv_batch_norm_infer", view, implementation, epsilon, fused, bool(after))
-    layer = Inference(options, geometry, tensors, kernel, _less_conv_bias(vectors))
+    layer = Inference(
+        Options(caller, view, epsilon, fused, bool(after)), geometry, tensors, kernel, vectors
+    )
     shortcut = residual.origin if isinstance(residual, Pending) else None
     y = activations.apply_unfused(after, infer(layer, shortcut))
     is_affine = fused == activations.Identity() and not after and residual is None
-    return Pending({"x": y}, {}, origin=layer if is_affine else None) if defer else y
+    return Pending(y, origin=layer if is_affine else None) if defer else y
 
 
 def fold_batch_norm(
@@ -200,11 +198,11 @@ def fold_batch_norm(
     """
     kernel = checks.float_array("kernel", kernel)
     geometry = convolutions.of_kernel(kernel.shape, layout)
-    vectors = _statistics(geometry, mean, var, scale=scale, bias=bias, conv_bias=conv_bias)
-    wide = checks.working_type(kernel.dtype, *(vector.dtype for vector in vectors.values()))
-    vectors = _less_conv_bias({name: vector.astype(wide) for name, vector in vectors.items()})
-    epsilon = checks.number("epsilon", epsilon, low=0.0)
-    terms = coefficients(vectors["mean"], None, vectors["var"], vectors, epsilon)
+    vectors = _statistics(geometry, mean, var, conv_bias), _parameters(geometry, scale, bias)
+    wide = checks.working_type(kernel.dtype, *(v.dtype for v in jax.tree.leaves(vectors)))
+    statistics, parameters = jax.tree.map(lambda vector: vector.astype(wide), vectors)
+    terms = statistics.terms(parameters, checks.number("epsilon", epsilon, low=0.0))
     out_axis = geometry.dimension_numbers.rhs_spec[0]
-    gain = jnp.expand_dims(terms["gain"], [a for a in range(kernel.ndim) if a != out_axis])
-    return (kernel * gain).astype(kernel.dtype), terms["offset"] - terms["center"] * terms["gain"]
+    gain = jnp.expand_dims(terms.gain, [a for a in range(kernel.ndim) if a != out_axis])
+    folded = (kernel.astype(wide) * gain).astype(kernel.dtype)
+    return folded, terms.offset - terms.center * terms.gain

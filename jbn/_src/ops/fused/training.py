@@ -1,14 +1,14 @@
-"""A fused layer in training. The per-channel arithmetic between links is plain JAX.
+"""A fused layer in training. The per-channel arithmetic between two layers is plain JAX.
 
 The jitted functions here make an eager call one cached program, and lower equal layers once.
 """
 
-import dataclasses
 import functools
 from collections.abc import Hashable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 
 from jbn._src import checks, sharding
@@ -16,24 +16,14 @@ from jbn._src.autodiff import vary_at_once
 from jbn._src.ops.batch_norm import rules as norms
 from jbn._src.ops.batch_norm.arguments import Options, devices_of
 from jbn._src.ops.batch_norm.collectives import merge_across
-from jbn._src.ops.fused.link import Link
-from jbn._src.ops.pending import Pending
+from jbn._src.ops.fused import layer as rule
+from jbn._src.ops.pending import Unfinished
+from jbn._src.planning import Layer
 from jbn._src.results import Moments
-from jbn._src.steps import fusion
+from jbn._src.steps.batch_norm import Parameters, Statistics, Terms
+from jbn._src.steps.convolution import gradient_type
 from jbn._src.steps.geometry import Geometry
-from jbn._src.steps.sweep import Values
-from jbn.activations import Identity
-
-
-def _with_residual(y: Pending, residual: Pending | None) -> Pending:
-    if residual is None:
-        return y
-    is_affine = residual.activation == Identity() and len(residual.tensors) == 1
-    if not (residual.terms and is_affine and (residual.axis, residual.dtype) == (y.axis, y.dtype)):
-        return dataclasses.replace(y, tensors=y.tensors | {"residual": residual.value()})
-    tensors = y.tensors | {"residual": residual.tensors["x"]}
-    terms = fusion.with_residual_terms(y.terms, residual.terms)
-    return dataclasses.replace(y, tensors=tensors, terms=terms)
+from jbn._src.steps.moments import Input
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
@@ -41,39 +31,55 @@ def train(
     options: Options,
     geometry: Geometry,
     returns_input: bool,
-    x: Pending,
+    x: Array | Unfinished,
     kernel: Array,
-    parameters: Values,
-    residual: Pending | None,
-) -> tuple[Pending, Moments, Array | None]:
+    parameters: Parameters,
+    residual: Array | Unfinished | None,
+) -> tuple[Unfinished, Moments, Array | None]:
     """The output, its moments, and the finished input if `returns_input`."""
+    if isinstance(x, Unfinished):
+        tensors, carrier, terms, activation = x.tensors, x.carrier, x.terms, x.activation
+    else:
+        tensors, carrier, terms, activation = Input(x), x, None, None
+    dtype = carrier.dtype
+    parameters = norms.canonical(options, parameters, checks.working_type(dtype))
 
-    def local(axis_name: Hashable, tensors: Values, shared: tuple[Values, Array]) -> Any:
-        link = Link(
-            options.operation,
-            geometry.with_batch(tensors["x"].shape[0]),
-            options.implementation,
-            x.activation,
-            returns_input,
-            feeds_residual_sum=residual is not None,
+    def local(
+        axis_name: Hashable,
+        large: tuple[Input, Array],
+        small: tuple[Terms | None, Array, Parameters],
+    ) -> Any:
+        (tensors, carrier), (terms, kernel, parameters) = large, small
+
+        def merged(batch: Moments) -> Moments:
+            for devices in filter(None, (devices_of(axis_name, None), options.devices)):
+                batch = merge_across(batch, devices)
+            return batch
+
+        def gain_of(batch: Moments) -> Array:
+            return Statistics.of(merged(batch)).terms(parameters, options.epsilon).gain
+
+        own, dkernel_type = (
+            geometry.with_batch(carrier.shape[0]),
+            gradient_type(kernel.dtype, dtype),
         )
-        y, batch, finished = link(tensors, vary_at_once(shared[0], like=tensors), shared[1])
-        for devices in filter(None, (devices_of(axis_name, None), options.devices)):
-            batch = merge_across(batch, devices)
-        return (y, finished), batch
+        layer = Layer(options.caller, own, dtype, dkernel_type, activation, returns_input)
+        inputs = rule.Inputs(carrier, vary_at_once(terms, like=tensors), kernel)
+        y, carrier, batch, finished = rule.convolve(layer, inputs, tensors, gain_of)
+        return (y, carrier, finished), merged(batch)
 
-    (y, finished), batch = sharding.over_batch(local, x.tensors, (x.terms, kernel))
-    parameters = norms.canonical(options, parameters, checks.working_type(y.dtype))
-    terms = norms.only(norms.coefficients(options, batch._asdict() | parameters), *norms.TERMS)
-    axis = geometry.channel_axis - y.ndim
-    pending = Pending({"x": y}, terms, options.activation, axis, options.implementation)
-    return _with_residual(pending, residual), batch, finished
+    large, batch = sharding.over_batch(local, (tensors, carrier), (terms, kernel, parameters))
+    y, carrier, finished = large
+    terms = Statistics.of(batch).terms(parameters, options.epsilon)
+    axis, implementation = geometry.channel_axis, options.caller.implementation
+    output = Unfinished(Input(y), terms, carrier, options.activation, axis, implementation)
+    return output if residual is None else output.plus(residual), batch, finished
 
 
 @jax.jit
 def shifted(batch: Moments, shift: Array) -> Moments:
     """The moments of the same values plus `shift`."""
-    shift = shift.astype(batch.mean.dtype) * (batch.count > 0)
+    shift = jnp.where(batch.count > 0, shift.astype(batch.mean.dtype), 0)
     mean = batch.mean + shift
     added = mean - batch.mean  # Knuth's two-sum: what `mean` lacks is exact.
     lost = lax.stop_gradient((batch.mean - (mean - added)) + (shift - added))

@@ -1,4 +1,4 @@
-"""Chooses the tile of a sweep, by rules on its sizes."""
+"""Chooses the tile of a reduce-map step, by rules on its sizes."""
 
 import dataclasses
 import math
@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jbn._src.mosaic.hardware import Hardware
 from jbn._src.mosaic.norm.grid import Grid, Matrix
+from jbn._src.mosaic.target import Target
 from jbn._src.mosaic.tiles import (
     LANES,
     WARPS,
@@ -53,9 +53,9 @@ def _bundle_tile(matrix: Matrix, vector: int) -> Tile:
     return Tile((down, across), (WARPS, 1), vector)
 
 
-def _is_bundled(matrix: Matrix, hardware: Hardware) -> bool:
+def _is_bundled(matrix: Matrix, target: Target) -> bool:
     """Whether the planes are many, and so small that a block for each would mostly merge."""
-    is_many = matrix.planes >= WARPS * hardware.cores and matrix.planes % WARPS == 0
+    is_many = matrix.planes >= WARPS * target.sms and matrix.planes % WARPS == 0
     return is_many and math.prod(matrix.shape) <= matrix.planes * _MOST_BUNDLED_VALUES
 
 
@@ -66,10 +66,10 @@ def _register_bytes(grid: Grid, itemsizes: Sequence[int]) -> int:
 
 
 def tiled_grid(
-    matrix: Matrix, itemsizes: Sequence[int], hardware: Hardware, cached: bool, step_bytes: int
+    matrix: Matrix, itemsizes: Sequence[int], target: Target, cached: bool, step_bytes: int
 ) -> Grid:
     """A grid whose steps load about `step_bytes` a thread."""
-    vector, bundles = vector_of(matrix), _is_bundled(matrix, hardware)
+    vector, bundles = vector_of(matrix), _is_bundled(matrix, target)
     while True:
         if matrix.by_plane:
             tile = (_bundle_tile if bundles else _plane_tile)(matrix, vector)

@@ -1,7 +1,7 @@
-"""How a depthwise kernel's blocks march down the image.
+"""How a depthwise kernel's blocks slide down the image.
 
 A thread has two channels of one image, and a few adjacent columns. It reads each input row once.
-The copy engine supplies the padding and clips what overhangs.
+TMA supplies the padding and clips what overhangs.
 """
 
 import dataclasses
@@ -9,26 +9,25 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jbn._src.mosaic.conv.common import prefill
-from jbn._src.mosaic.conv.stencil import Stencil
-from jbn._src.mosaic.conv.support import depthwise_channels
-from jbn._src.mosaic.hardware import Hardware
-from jbn._src.mosaic.tiles import LANES, WARPS, Tile
-from jbn._src.steps.convolution import Convolution
+from jbn._src.mosaic.conv.stencil import Stencil, stencils_of
+from jbn._src.mosaic.target import Target
+from jbn._src.mosaic.tiles import LANES, THREADS, WARPS, Tile
+from jbn._src.steps.convolution import Convolution, Epilogue
 from jbn._src.steps.geometry import Geometry, ceil_div
 
 _VECTOR = 2
+_WARP_CHANNELS = _VECTOR * LANES
+_BLOCK_CHANNELS = _VECTOR * THREADS
 _STAGED_BYTES = 72 << 10
 _MOST_COLUMNS = 16
-_MOST_LINK_COLUMNS = 14  # A prologue and sums need registers too,
+_MOST_TRAINING_COLUMNS = 14  # A prologue and sums need registers too,
 _MOST_PAIRED_COLUMNS = 8  # and so does a second gradient.
 
 Place = tuple[int, int]  # A row and a column of a step's box.
@@ -44,7 +43,7 @@ class Term(NamedTuple):
 
 
 class Budget(NamedTuple):
-    """A thread's registers for sums and weights, and the blocks to give each core."""
+    """A thread's registers for sums and weights, and the blocks to give each SM."""
 
     registers: int
     blocks: int
@@ -54,8 +53,22 @@ _NARROW_WINDOW = Budget(registers=128, blocks=3)  # All resident at once.
 _WIDE_WINDOW = Budget(registers=212, blocks=6)  # Two at a time, so more of them even out the end.
 
 
+def _block_channels(step: Convolution) -> int:
+    """How many channels a block takes. Its other threads take other images."""
+    channels = step.geometry.in_channels
+    whole = 1 << (channels - 1).bit_length()
+    if channels % _WARP_CHANNELS == 0 or whole < _WARP_CHANNELS:
+        return min(whole, _WARP_CHANNELS)
+    if math.prod(step.geometry.window) > 9:  # Arithmetic bounds these, so no thread should idle.
+        return _WARP_CHANNELS // 2
+    # Memory bounds the rest, and part of a pixel would be part of a cache line.
+    is_plain = type(step.epilogue) is Epilogue and not step.is_training
+    fits = whole <= _BLOCK_CHANNELS and (is_plain or 4 * channels >= 3 * whole)
+    return whole if fits else _WARP_CHANNELS
+
+
 @dataclasses.dataclass(frozen=True)
-class March:
+class SlidingWindow:
     """A block takes `tile` (images by channels), `width` cells across and `height` cells down."""
 
     geometry: Geometry
@@ -67,33 +80,27 @@ class March:
     stages: int = 2
 
     @classmethod
-    def of(
-        cls,
-        convolution: Convolution,
-        rows: Stencil,
-        columns: Stencil,
-        itemsize: int,
-        hardware: Hardware,
-    ) -> "March":
-        geometry = convolution.geometry
-        across = depthwise_channels(convolution) // _VECTOR
+    def of(cls, step: Convolution, target: Target) -> "SlidingWindow":
+        geometry, across = step.geometry, _block_channels(step) // _VECTOR
+        rows, columns = stencils_of(step.direction, geometry, target)
         warps = max(across // LANES, 1)
         tile = Tile((max(LANES // across, 1), across // warps), (WARPS // warps, warps), _VECTOR)
         weights = _VECTOR * math.prod(geometry.window)
         per_cell = _VECTOR * (rows.spread // rows.in_step + 1) * rows.out_step * columns.out_step
         budget = _NARROW_WINDOW if 2 * weights < _NARROW_WINDOW.registers else _WIDE_WINDOW
-        most = _MOST_LINK_COLUMNS if convolution.is_link else _MOST_COLUMNS
-        most = _MOST_PAIRED_COLUMNS if convolution.with_weights else most
+        most = _MOST_TRAINING_COLUMNS if step.is_training else _MOST_COLUMNS
+        most = _MOST_PAIRED_COLUMNS if step.has_both_gradients else most
         widest = min(
             (budget.registers - weights) // per_cell, most // max(columns.in_step, columns.out_step)
         )
         width = ceil_div(columns.cells, ceil_div(columns.cells, max(widest, 1)))
         whole = cls(geometry, rows, columns, tile, width, rows.cells)
-        # Each further segment of rows repeats `lag` steps, so they come only to fill the cores.
-        segments = max(budget.blocks * hardware.cores // math.prod(whole.grid), 1)
+        # Each further segment of rows repeats `lag` steps, so they come only to fill the SMs.
+        segments = max(budget.blocks * target.sms // math.prod(whole.grid), 1)
         height = max(ceil_div(rows.cells, segments), min(whole.lag + 1, rows.cells))
         stages = min(
-            2 + rows.in_step, max(_STAGED_BYTES // (math.prod(whole.in_box) * itemsize), 2)
+            2 + rows.in_step,
+            max(_STAGED_BYTES // (math.prod(whole.in_box) * step.dtype.itemsize), 2),
         )
         return dataclasses.replace(whole, height=height, stages=stages)
 
@@ -189,13 +196,13 @@ class March:
         """The products that a step's inputs take part in, input by input."""
         rows, columns = self.rows, self.columns
         for row, column in self.sources:
-            for down, across in itertools.product(rows.links, columns.links):
+            for down, across in itertools.product(rows.taps, columns.taps):
                 age, in_row = divmod(down.offset - rows.first, rows.in_step)
                 cell, off_grid = divmod(column - across.offset + columns.first, columns.in_step)
                 if in_row == row and not off_grid and 0 <= cell < self.width:
                     place = (down.phase, cell * columns.out_step + across.phase)
                     yield Term(
-                        (row, column), down.tap * len(columns.links) + across.tap, age, place
+                        (row, column), down.number * len(columns.taps) + across.number, age, place
                     )
 
     @property
@@ -205,21 +212,3 @@ class March:
     @property
     def places(self) -> list[Place]:
         return list(itertools.product(range(self.out_box[1]), range(self.out_box[2])))
-
-    def run(
-        self, start: Callable[..., None], step: Callable[..., Any], carry: Any, ready: Any
-    ) -> Any:
-        """Folds `step(index, slot, carry)`, after `start(index, slot)` has fetched for it.
-
-        `step` must end with a barrier, which frees the slot.
-        """
-        prefill(lambda index: start(index, index), min(self.stages, self.steps))
-
-        def body(index: Array, carry: Any) -> Any:
-            slot = lax.rem(index, jnp.int32(self.stages))
-            plgpu.barrier_wait(ready.at[slot])
-            carry = step(index, slot, carry)
-            pl.when(index + self.stages < self.steps)(lambda: start(index + self.stages, slot))
-            return carry
-
-        return lax.fori_loop(jnp.int32(0), jnp.int32(self.steps), body, carry)
