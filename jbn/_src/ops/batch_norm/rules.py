@@ -136,8 +136,10 @@ def _moments(options: Options, tensors: Input, receiver: Array) -> Moments:
 
 
 @_jit
-def moments(options: Options, tensors: Input) -> Moments:
-    return _over_batch(lambda own, t, _: (None, _moments(own, t, t.x)), options, tensors, None)[1]
+def moments(options: Options, tensors: Input, receiver: Array | None = None) -> Moments:
+    """Their gradient goes to `receiver`, which equals `x` and by default is `x`."""
+    large = tensors, tensors.x if receiver is None else receiver
+    return _over_batch(lambda own, t, _: (None, _moments(own, *t)), options, large, None)[1]
 
 
 def _normalize(options: Options, tensors: Input, receivers: Receivers, terms: Terms) -> Array:
