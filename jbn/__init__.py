@@ -3,6 +3,7 @@
 from jbn import activations, reference, testing
 from jbn._src.dispatch import KernelWarning, default_implementation
 from jbn._src.explanation import explain
+from jbn._src.fuse.api import fuse
 from jbn._src.ops.batch_norm.api import (
     batch_norm_backward,
     batch_norm_infer,
@@ -44,6 +45,7 @@ __all__ = [
     "default_implementation",
     "explain",
     "fold_batch_norm",
+    "fuse",
     "max_pool",
     "merge_moments",
     "moments",

@@ -1,6 +1,6 @@
 """`jbn.explain`: which path each step of a function takes, and why."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -8,6 +8,7 @@ from jax.extend.core import jaxprs_in_params
 from jax.interpreters import partial_eval as pe
 
 from jbn._src import dispatch
+from jbn._src.fuse import notes
 
 
 class ExplainedStep(NamedTuple):
@@ -23,15 +24,25 @@ class ExplainedStep(NamedTuple):
     reason: str
 
 
+def _table(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
 class Explanation(tuple[ExplainedStep, ...]):
-    """The steps in program order. Prints as a table."""
+    """The steps in program order. Prints as a table.
+
+    Attributes:
+        unfused: What `jbn.fuse` left to run apart, and why.
+    """
+
+    unfused: tuple[notes.Unfused, ...] = ()
 
     def __repr__(self) -> str:
-        if not self:
-            return "no jbn steps"
-        rows = [ExplainedStep._fields, *self]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+        steps = _table([ExplainedStep._fields, *self]) if self else "no jbn steps"
+        if not self.unfused:
+            return steps
+        return f"{steps}\n\nLeft unfused:\n{_table([notes.Unfused._fields, *self.unfused])}"
 
 
 def step_equations(jaxpr: Any) -> Iterator[Any]:
@@ -53,8 +64,10 @@ def explain(fn: Callable[..., Any], *args: Any, platform: str | None = None) -> 
 
     Returns:
         A tuple of records with the fields `operation`, `step`, `shapes`, `path` and `reason`.
+        Its attribute `unfused` has a record for each part that `jbn.fuse` left to run apart, with
+        the fields `layer`, `part`, `shape` and `reason`.
     """
-    with dispatch.recording_choices() as choices:
+    with dispatch.recording_choices() as choices, notes.recording() as unfused:
         traced = jax.jit(fn).trace(*args)
         traced.lower(lowering_platforms=(platform,) if platform else None)
     jaxpr = traced.jaxpr.jaxpr
@@ -65,4 +78,6 @@ def explain(fn: Callable[..., Any], *args: Any, platform: str | None = None) -> 
             rows.append(
                 ExplainedStep(call.caller.operation, call.name, call.program.shapes, *choice)
             )
-    return Explanation(rows)
+    explanation = Explanation(rows)
+    explanation.unfused = tuple(unfused.values())
+    return explanation
