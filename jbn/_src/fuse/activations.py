@@ -112,7 +112,7 @@ def _templates(dtype: np.dtype) -> list[tuple[Node, Node, KnownActivation]]:
 
 
 def _match(template: Node, node: Node, x: Node, argument: Node | None) -> Node | bool:
-    """What stands for `x` if `node` is `template`: `argument` if given, and True if nothing does."""
+    """What stands for `x` if `node` is `template`: `argument` if given, else perhaps True."""
     if template is x:
         return node if argument in (None, node) else False
     if (number := scalar(template)) is not None:
@@ -153,7 +153,7 @@ def collapse_activations(graph: Graph) -> None:
             _collapse(node, node.inputs[0], _with_rule(node))
         if node.op == "select_n" and len(node.inputs) == 3:
             _collapse(node, node.inputs[2], _leaky_relu(node))
-        if node.op in ("mul", "max", "select_n"):
+        if node.op in ("mul", "max", "select_n", "copy"):
             for template, x, known in _templates(node.dtype):
                 if isinstance(argument := _match(template, node, x, None), Node):
                     _collapse(node, argument, known)

@@ -6,6 +6,7 @@ from jbn._src.fuse import windows
 from jbn._src.fuse.forms import Form, find_forms
 from jbn._src.fuse.graph import CONVOLUTION, Graph, Node
 from jbn._src.fuse.statistics import Statistic, find_statistics
+from jbn._src.fuse.transposes import transpose_of
 from jbn._src.fuse.values import is_tensor
 from jbn._src.fuse.vectors import Gain, gain_of
 
@@ -28,6 +29,7 @@ class Analysis:
 
     Attributes:
         convs: The convolutions that jbn can run.
+        transposes: Those that it can run as a convolution's gradient.
         unsupported: The others, each with the reason.
         counted: The tensors whose variance is taken, each with its channel axis.
         statistics: The values that are read from the moments of those.
@@ -39,7 +41,9 @@ class Analysis:
         nodes = _without_weights(graph)
         found = {node: windows.conv_of(node) for node in nodes if node.op == CONVOLUTION}
         self.convs = {node: c for node, c in found.items() if isinstance(c, windows.Conv)}
-        self.unsupported = {node: c for node, c in found.items() if isinstance(c, str)}
+        refused = {node: c for node, c in found.items() if isinstance(c, str)}
+        self.transposes = {node: t for node in refused if (t := transpose_of(node))}
+        self.unsupported = {n: why for n, why in refused.items() if n not in self.transposes}
         self.pools = {node: pool for node in nodes if (pool := windows.pool_of(node))}
         self.counted: dict[Node, int] = {}
         self.statistics = self._count(find_statistics(nodes))

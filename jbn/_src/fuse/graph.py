@@ -139,7 +139,9 @@ def _without_round_trip(node: Node) -> Node:
     return node
 
 
-def _append(jaxpr: Any, args: Sequence[Node], scope: Any, nodes: list[Node]) -> list[Node]:
+def _append(
+    jaxpr: Any, args: Sequence[Node], scope: Any, nodes: list[Node], inlines: bool = True
+) -> list[Node]:
     constants = zip(getattr(jaxpr, "constvars", ()), getattr(jaxpr, "consts", ()), strict=True)
     found = {var: Node(var.aval, "given", value=value) for var, value in constants}
     found.update(zip(jaxpr.invars, args, strict=True))
@@ -151,7 +153,7 @@ def _append(jaxpr: Any, args: Sequence[Node], scope: Any, nodes: list[Node]) -> 
     for equation in jaxpr.eqns:
         inputs, name = [read(atom) for atom in equation.invars], equation.primitive.name
         inner, types = scope + equation.source_info.name_stack, [v.aval for v in equation.outvars]
-        if _is_inlined(equation):
+        if inlines and _is_inlined(equation):
             results = _append(equation.params["jaxpr"], inputs, inner, nodes)
         elif len(types) == 1:
             nodes.append(Node(types[0], name, inputs, equation, inner))
@@ -166,7 +168,10 @@ def _append(jaxpr: Any, args: Sequence[Node], scope: Any, nodes: list[Node]) -> 
 
 def graph_of(jaxpr: Any, args: Sequence[Node]) -> Graph:
     nodes: list[Node] = []
-    return Graph(nodes, _append(jaxpr, args, source_info_util.new_name_stack(), nodes))
+    # A whole network under one jit stays there, or an eager call would no longer be compiled.
+    is_one_call = len(jaxpr.eqns) == 1 and convolves(jaxpr.eqns[0])
+    scope = source_info_util.new_name_stack()
+    return Graph(nodes, _append(jaxpr, args, scope, nodes, inlines=not is_one_call))
 
 
 def linked(graph: Graph) -> Graph:

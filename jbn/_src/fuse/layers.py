@@ -10,7 +10,7 @@ from jbn._src.dispatch import Caller
 from jbn._src.fuse import vectors
 from jbn._src.fuse.forms import Form
 from jbn._src.fuse.values import FLOAT32
-from jbn._src.fuse.windows import Conv, Pool
+from jbn._src.fuse.windows import Conv, Pool, options_of
 from jbn._src.ops import pooling
 from jbn._src.ops.batch_norm import rules
 from jbn._src.ops.batch_norm.arguments import Options
@@ -97,9 +97,10 @@ def infer(
     var_and_scale: Sequence[Any] | None,
     residual: Pending | None,
 ) -> Pending:
-    """With `var_and_scale` in place of the gain, a kernel can make that itself and save a launch."""
+    """Given `var_and_scale`, a kernel can make the gain itself, which saves a launch."""
     kernel = _kernel(conv, kernel)
-    options = conv.options | {"activation": form.activation, "residual": residual}
+    options = options_of(conv.geometry)
+    options.update(activation=form.activation, residual=residual)
     if not form.scales:
         return Pending(convolve(x, kernel, -terms.center if form.shifts else None, **options))
     var, scale = (vectors.channels(v, len(terms.gain)) for v in var_and_scale or (1.0, terms.gain))
@@ -109,7 +110,7 @@ def infer(
 
 
 def product(conv: Conv, x: Array, kernel: Array) -> Pending:
-    return Pending(convolve(x, _kernel(conv, kernel), **conv.options))
+    return Pending(convolve(x, _kernel(conv, kernel), **options_of(conv.geometry)))
 
 
 def max_pool(pool: Pool, x: Pending) -> Pending:

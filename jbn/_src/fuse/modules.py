@@ -49,6 +49,16 @@ def _unbound(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return fn, args, kwargs
 
 
+def _snapshot(module: Any) -> tuple[Any, list[Any]]:
+    graph, state = _nnx().split(module)
+    return graph, flatten(state)[0]
+
+
+def _has_changed(module: Any, before: tuple[Any, list[Any]]) -> bool:
+    graph, leaves = _snapshot(module)
+    return graph != before[0] or list(map(id, leaves)) != list(map(id, before[1]))
+
+
 def call(
     run: Callable[[Thunk], Any], fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
@@ -57,21 +67,19 @@ def call(
     modules, with_modules = _split(_unbound(fn, args, kwargs)) if nnx else ([], None)
     if not modules or with_modules is None:
         return run(lambda: fn(*args, **kwargs))
-    tag, graphs = object(), []
+    tag = object()
+    graphs: list[Any] = []
 
     def on_copies() -> Any:
         with nnx.merge_context(tag, True) as context:
             copies = context.merge(graph, state)
-        before = nnx.graphdef(copies), flatten(nnx.state(copies))[0]
+        before = list(map(_snapshot, copies))
         fn, args, kwargs = with_modules(copies)
-        result = fn(*args, **kwargs)
-        returned, with_returned = _split(result)
-        after = nnx.graphdef(copies), flatten(nnx.state(copies))[0]
+        returned, with_returned = _split(fn(*args, **kwargs))
         # An untouched module may belong to an outer trace, where it cannot be written to.
-        if not returned and before[0] == after[0] and [*map(id, before[1])] == [*map(id, after[1])]:
-            return result, None
+        changed = [m for m, old in zip(copies, before, strict=True) if _has_changed(m, old)]
         with nnx.split_context(tag) as context:
-            new_graph, new_state = context.split((copies, returned))
+            new_graph, new_state = context.split((changed, returned))
         graphs.append(new_graph)
         return with_returned([_Returned(i) for i in range(len(returned))]), new_state
 
@@ -79,8 +87,6 @@ def call(
         with nnx.split_context(tag) as context:
             graph, state = context.split(modules)
         result, new_state = run(on_copies)
-        if not graphs:
-            return result
         with nnx.merge_context(tag, False) as context:
             _, returned = context.merge(graphs[0], new_state)
     return jax.tree.map(lambda x: returned[x] if isinstance(x, _Returned) else x, result)

@@ -77,7 +77,7 @@ _RUNNERS = {
 
 
 def can_enter(equation: Any) -> bool:
-    """Whether `equation` has a body with a convolution, and JAX's public functions can rebuild it."""
+    """Whether `equation` holds a convolution, and JAX's public functions can rebuild it."""
     name, params = equation.primitive.name, equation.params
     if name not in _RUNNERS or params.get("differentiated") or params.get("branches_platforms"):
         return False

@@ -55,6 +55,8 @@ class Recipes:
             channels, counted = marks.counted[base], Need(self.counted, base)
             return Recipe(lambda found: _from_last(channels, found.widened()), (counted,))
         inputs = tuple(Need(self.array, x) for x in node.inputs)
+        if transpose := marks.transposes.get(node):
+            return Recipe(transpose, inputs)
         return Recipe(partial(self._original, node), inputs)
 
     def _pending_axis(self, node: Node) -> int | None:

@@ -1,4 +1,4 @@
-"""Runs recipes that need each other's results: in program order where it can, and without recursion."""
+"""Runs recipes that need each other's results, near program order and without recursion."""
 
 import collections
 import dataclasses

@@ -144,6 +144,9 @@ def _moved(node: Node, row: Statistic) -> Rows:
 
 def _rows(node: Node, found: dict[Node, Rows]) -> Rows:
     x = node.inputs[0]
+    if node.op == "item" and x.op == "unstack" and x.params["axis"] == 0:
+        rows = found.get(x.inputs[0], ())
+        return (rows[node.value],) if len(rows) > 1 else ()
     rows = found.get(x, ())
     if root := _root(node):
         is_data = is_tensor(root) and root not in found

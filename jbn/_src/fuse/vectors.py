@@ -1,4 +1,4 @@
-"""Per-channel arithmetic in float32: a form's terms, a statistic's value and a batch norm's gain."""
+"""Per-channel arithmetic: a form's terms, a statistic's value and a batch norm's gain."""
 
 import dataclasses
 import functools

@@ -24,12 +24,6 @@ class Conv(NamedTuple):
     kernel_order: tuple[int, ...]
     geometry: Geometry
 
-    @property
-    def options(self) -> dict[str, Any]:
-        """The geometry, as the keywords of jbn's functions."""
-        names = ("stride", "padding", "dilation", "groups", "precision")
-        return {name: getattr(self.geometry, name) for name in names}
-
 
 class Pool(NamedTuple):
     axis: int
@@ -38,21 +32,35 @@ class Pool(NamedTuple):
     padding: Sequence[tuple[int, int]]
 
 
-def _unsupported(node: Node) -> str | None:
-    params, sides, rank = node.params, (*node.inputs, node), len(node.shape)
-    numbers = params["dimension_numbers"]
-    layouts = [dimension_numbers(rank, last).lhs_spec for last in (True, False)]
+def options_of(geometry: Geometry) -> dict[str, Any]:
+    """The keywords with which jbn's functions give a channels-last geometry."""
+    names = ("stride", "padding", "dilation", "groups", "precision")
+    return {name: getattr(geometry, name) for name in names}
+
+
+def is_layout(spec: Sequence[int]) -> bool:
+    """Whether lax's (batch, channels, *space) is channels-last or channels-first."""
+    return any(spec == dimension_numbers(len(spec), last).lhs_spec for last in (True, False))
+
+
+def unsupported_types(node: Node) -> str | None:
+    sides = (*node.inputs, node)
     if not all(map(is_float, sides)):
         return f"it is in {node.dtype}"
     if len({side.dtype for side in sides}) > 1:
         return "its output has another type than its input"
     if not all(map(is_static, sides)):
         return "it has a symbolic or empty shape"
+    return None
+
+
+def _unsupported(node: Node) -> str | None:
+    params, sides, numbers = node.params, (*node.inputs, node), node.params["dimension_numbers"]
     if any(step != 1 for step in params["lhs_dilation"]):
-        return "it is a transposed convolution"
+        return "it is a transposed convolution with a layout, padding or sharding that jbn lacks"
     if params["batch_group_count"] != 1:
         return "it has a batch_group_count"
-    if numbers.lhs_spec != numbers.out_spec or numbers.lhs_spec not in layouts:
+    if numbers.lhs_spec != numbers.out_spec or not is_layout(numbers.lhs_spec):
         return "its input and output are not both channels-last or both channels-first"
     if any(map(splits_examples, sides)) or any(node.inputs[1].aval.sharding.spec):
         return "it is sharded other than by batch"
@@ -63,7 +71,7 @@ def _unsupported(node: Node) -> str | None:
 
 def conv_of(node: Node) -> Conv | str:
     """The convolution, or the reason why jbn has none like it."""
-    if reason := _unsupported(node):
+    if reason := unsupported_types(node) or _unsupported(node):
         return reason
     (x, kernel), params = node.inputs, node.params
     (batch, axis, *space), (out, into, *window), _ = params["dimension_numbers"]
