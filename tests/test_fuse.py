@@ -27,7 +27,7 @@ from fuse_support import (
     with_gradients,
 )
 from jax import lax
-from support import normal
+from support import HAS_KERNELS, normal
 
 import jbn
 
@@ -85,6 +85,18 @@ def test_activations_join_their_layer(name, dtype):
 def test_a_scale_of_zero_keeps_jaxs_derivative_at_each_kink(name):
     parameters = FIRST[0], np.zeros(4, "float32"), np.float32([0, 6, 3, -3])
     assert_same(functools.partial(layer, activation=ACTIVATIONS[name]), parameters, X)
+
+
+@pytest.mark.kernels
+@pytest.mark.slow
+@pytest.mark.skipif(not HAS_KERNELS, reason="kernels need jax 0.11.2 or newer")
+@pytest.mark.parametrize("name", ["relu6", "maximum", "leaky_relu", "hard_swish"])
+def test_the_kernels_take_jaxs_kinks(name):
+    x = jax.ShapeDtypeStruct((8, 16, 16, 64), "bfloat16")
+    fn = jbn.fuse(functools.partial(layer, activation=ACTIVATIONS[name]))
+    with jbn.default_implementation("mosaic"):
+        found = jbn.explain(with_gradients(fn), layer_parameters(64, 1), x, platform="cuda")
+    assert {step.path for step in found} == {"mosaic"}
 
 
 @pytest.mark.slow
@@ -308,7 +320,8 @@ LEFT = {
     "not straight from a convolution": lambda x: norm(x, *FIRST[1:]),
     "something else reads": lambda x: (y := conv(x, FIRST[0]), jax.nn.relu(y)),
     "not per channel": layer_norm,
-    "not a part of one per-channel": lambda x: conv(x, FIRST[0]) * along(x[0, :, 0, 0], 1),
+    "after the layer's offset": lambda x: 2 * frozen(FIRST, x),
+    "another axis": lambda x: conv(x, FIRST[0]) * along(x[0, :, 0, 0], 1),
 }
 
 

@@ -91,8 +91,10 @@ def _about_reader(node: Node, marks: Analysis) -> tuple[str, str] | None:
                 return _part(node), "something else reads the convolution's output too"
         elif node.activation and form:
             return "activation", "the layer already has an activation"
-        elif per_channel(node):
-            return _part(node), "it is not a part of one per-channel scale and offset"
+        elif step := per_channel(node):
+            if form and step.axis in (None, form.axis):
+                return _part(node), "it comes after the layer's offset, residual or activation"
+            return _part(node), "it varies along another axis than the channels"
         elif node.op in ("sub", "div") and node.inputs[1].shape != node.shape:
             return "normalization", "its statistics are not per channel, over the whole batch"
         elif node.op in _ACTIVATIONS and not (form and not form.is_affine and not form.residual):

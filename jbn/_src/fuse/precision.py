@@ -23,7 +23,10 @@ def _convolves(node: Node) -> bool:
 def _rounded_nodes(graph: Graph) -> set[Node]:
     """The float32 tensors that are stored in the half type."""
     before: set[Node] = set()  # What leads to a convolution's input.
+    activated: set[Node] = set()  # What leads to an activation by per-channel arithmetic alone.
     for node in reversed(graph.nodes):
+        if node.activation or (node in activated and per_channel(node)):
+            activated.update(node.inputs)
         if node in before or _convolves(node):
             before.update(node.inputs[:1] if node.op == CONVOLUTION else node.inputs)
     after: set[Node] = set()  # What follows from a convolution.
@@ -43,7 +46,7 @@ def _rounded_nodes(graph: Graph) -> set[Node]:
         if is_sum:
             rounded.update(layers.intersection(node.inputs))
         # A sum that ends a network, such as an image plus its correction, keeps its precision.
-        is_inner = node in before or (node in layers and any(u.activation for u in node.users))
+        is_inner = node in before or (node in layers and node in activated)
         if is_part and is_inner:
             rounded.update((node,) if node.activation else (node, *after.intersection(node.inputs)))
         elif node.activation and node in layers:
