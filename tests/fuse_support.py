@@ -1,6 +1,7 @@
 """Hand-written layers, and checks that the tests of `jbn.fuse` share."""
 
 import collections
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,9 @@ import jbn
 from jbn._src.dispatch import step_p
 
 TOLERANCE = 1e-4
+
+# Each program here runs once, so optimizing it would be most of the time.
+compiled = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
 
 
 def conv(x, kernel, stride=1, axis=-1, **options):
@@ -113,6 +117,6 @@ def distance(actual, expected):
 
 def assert_same(fn, *args, fused=None, tolerance=TOLERANCE):
     """`fused`, by default `jbn.fuse(fn)`, has the values and the gradients of `fn`."""
-    actual, expected = (jax.jit(with_gradients(f))(*args) for f in (fused or jbn.fuse(fn), fn))
+    actual, expected = (compiled(with_gradients(f))(*args) for f in (fused or jbn.fuse(fn), fn))
     assert error(actual[0], expected[0]) < tolerance
     assert error(actual[1], expected[1]) < tolerance

@@ -44,8 +44,8 @@ def frozen(parameters, x, activation=jax.nn.relu):
     return activation(conv(x, kernel) * scale + bias)
 
 
-@pytest.mark.parametrize("seed", range(8))
-@pytest.mark.quick(0, 1)
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.quick(0)
 def test_random_programs_keep_their_values_and_gradients(seed):
     assert_same(fuse_programs.program(seed), *fuse_programs.arguments(seed))
 

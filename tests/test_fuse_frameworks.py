@@ -112,9 +112,14 @@ def test_plain_flax_networks_take_the_steps_of_jbn_models(network, train):
     expected = network_steps(model, lambda fn: fn, train)
     assert len(expected) > 10
     assert network_steps(variant(model, "flax"), jbn.fuse, train) == expected
-    assert network_steps(model, jbn.fuse, train) == expected
     mixed = functools.partial(jbn.fuse, dtype=jnp.bfloat16)
     assert network_steps(variant(network(), "flax"), mixed, train) == expected
+
+
+@pytest.mark.slow
+def test_jbn_models_keep_their_steps():
+    model = models.ResNet18(dtype="bfloat16")
+    assert network_steps(model, jbn.fuse, True) == network_steps(model, lambda fn: fn, True)
 
 
 def nnx_block(nnx):
@@ -136,12 +141,10 @@ def nnx_floats(nnx, model):
     return nnx.state(model, nnx.Any(nnx.Param, nnx.BatchStat))
 
 
-@MODES
-@pytest.mark.quick(0)
-def test_nnx_modules_are_mutated_as_without_fuse(train):
+@pytest.mark.slow
+def test_nnx_modules_are_mutated_as_without_fuse():
     nnx = framework("flax.nnx")
     model = nnx_block(nnx)
-    model.train() if train else model.eval()
 
     def loss(model, x):
         return jnp.sin(model(x)).sum()
@@ -152,8 +155,18 @@ def test_nnx_modules_are_mutated_as_without_fuse(train):
 
     for actual, expected in zip(two_steps(jbn.fuse(loss)), two_steps(loss), strict=True):
         assert error(actual, expected) < TOLERANCE
-    found = convolutions(lambda x: jbn.fuse(loss)(nnx.clone(model), x), X)
-    assert found == [TRAINS if train else INFERS] * 2
+
+
+@MODES
+def test_nnx(train):
+    nnx = framework("flax.nnx")
+
+    def fn(x):
+        model = nnx_block(nnx)
+        model.train() if train else model.eval()
+        return jbn.fuse(model)(x)
+
+    assert convolutions(fn, X) == [TRAINS if train else INFERS] * 2
 
 
 @pytest.mark.slow
@@ -185,7 +198,7 @@ def test_nnx_modules_may_be_shared_returned_and_grown():
     def add(first, second, fixed):
         first.total[...] += 1 + fixed.total[...]
         second.total[...] *= 3
-        first.sow(nnx.Intermediate, "seen", second.total[...])
+        first.seen = nnx.Variable(second.total[...])
         return {"module": second, "number": 5}
 
     fixed = Counter()
@@ -197,7 +210,7 @@ def test_nnx_modules_may_be_shared_returned_and_grown():
 
     counter = Counter()
     outer(counter)
-    assert counter.total[...] == 3 and counter.seen.get_value() == (3,)
+    assert counter.total[...] == 3 and counter.seen[...] == 3
     assert fixed.total[...] == 0
 
 
