@@ -84,7 +84,7 @@ CONVOLUTIONS = {
     "stem": ("gemm", conv, (1, 21, 19, 3), {"window": 7, "out": 24, "stride": 2}),
     "folded": ("gemm", conv, (3, 10, 14, 16), {"window": 1, "out": 24}),
     "repair": ("gemm", poisoned, (1, 9, 11, 96), {"window": 3, "groups": 12, "stride": 2}),
-    "three dimensions": ("gemm", conv, (1, 5, 6, 7, 24), {"window": 3, "out": 40, "stride": 2}),
+    "three dimensions": ("gemm", conv, (2, 5, 6, 7, 24), {"window": 3, "out": 40}),
     "depthwise": ("depthwise_correlate", conv, (3, 9, 11, 40), {"window": 5, "groups": 40}),
     "depthwise layer": (
         "depthwise_pull_back",

@@ -28,6 +28,10 @@ def _require_copyable(geometry: Geometry) -> None:
         f"convolution kernels take strides 1 and 2, got {geometry.stride}",
     )
     require(
+        len(geometry.window) < 3 or max(geometry.stride) == 1,
+        "a stride in three spatial dimensions needs more axes than TMA has",
+    )
+    require(
         not any(count % 8 for count in channels),
         f"convolution kernels take channels in multiples of 8, got {channels}",
     )
