@@ -191,7 +191,7 @@ def tiny_network(monkeypatch):
 
 @pytest.mark.slow
 def test_networks_from_separate_layers(bench, tiny_network):
-    names = ["jbn-import", "jbn-layers"]
+    names = ["jbn-fuse", "jbn-import", "jbn-layers"]
     status, report = bench(
         f"networks --shape 4,16,16,3 --case '50 inference' --contenders {','.join(names)}"
     )

@@ -45,7 +45,9 @@ def training(network: str, options: argparse.Namespace) -> Findings:
 
     def step(model: models.Network, state: Any, pixels: jax.Array, labels: jax.Array) -> Any:
         variables, momentum = state
-        (loss, (_, stats)), grads = loss_and_gradients(model, variables, normalize(pixels), labels)
+        (loss, (_, stats)), grads = loss_and_gradients(
+            model.apply, variables, normalize(pixels), labels
+        )
         updates, momentum = optimizer.update(grads, momentum)
         params = optax.apply_updates(variables["params"], updates)
         return (stats | {"params": params}, momentum), loss, ravel_pytree(grads)[0]

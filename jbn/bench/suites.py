@@ -171,6 +171,6 @@ SUITES = {
         "Whole networks: a training step (forward, backward and plain SGD), and inference",
         networks,
         ("flax", "torch-compile"),
-        ("jbn-import", "jbn-layers"),
+        ("jbn-fuse", "jbn-import", "jbn-layers"),
     ),
 }

@@ -14,8 +14,8 @@ from jbn.models import Network
 class ConvThenBatchNorm(jbn.linen.ConvBatchNorm):
     """Takes the models' arguments of `ConvBatchNorm`, and never defers.
 
-    "flax" is built from Flax's layers and "jbn-import" from jbn's. "jbn-layers" also passes the
-    activation and the residual to `BatchNorm`.
+    "flax" and "jbn-fuse" are built from Flax's layers, and "jbn-import" from jbn's. "jbn-layers"
+    also passes the activation and the residual to `BatchNorm`.
     """
 
     contender: str = "flax"
@@ -24,7 +24,7 @@ class ConvThenBatchNorm(jbn.linen.ConvBatchNorm):
     def __call__(
         self, x: Array, *, residual: Array | None = None, return_input: bool = False
     ) -> Any:
-        library: Any = nn if self.contender == "flax" else jbn.linen
+        library: Any = nn if self.contender in ("flax", "jbn-fuse") else jbn.linen
         norm_finishes = self.contender == "jbn-layers"
         conv = library.Conv(
             self.features,

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,7 @@ import numpy as np
 import optax
 from flax.traverse_util import flatten_dict, unflatten_dict
 
+import jbn
 from jbn import models
 from jbn.bench.networks.unfused import variant
 
@@ -52,10 +54,11 @@ class Workload:
         self, contender: str, variables: Variables, images: jax.Array, labels: jax.Array
     ) -> tuple[Any, Variables]:
         """The logits and, in training, the variables after one step of plain SGD."""
-        model = variant(self.model, contender)
+        apply = variant(self.model, contender).apply
+        apply = jbn.fuse(apply) if contender == "jbn-fuse" else apply
         if not self.training:
-            return model.apply(variables, images, train=False), {}
-        (_, (logits, state)), gradients = loss_and_gradients(model, variables, images, labels)
+            return apply(variables, images, train=False), {}
+        (_, (logits, state)), gradients = loss_and_gradients(apply, variables, images, labels)
         params = jax.tree.map(lambda p, g: p - LEARNING_RATE * g, variables["params"], gradients)
         return logits, state | {"params": params}
 
@@ -107,15 +110,15 @@ def draw_variables(model: models.Network, seed: int = 0) -> Variables:
 
 
 def loss_and_gradients(
-    model: models.Network, variables: Variables, images: jax.Array, labels: jax.Array
+    apply: Callable[..., Any], variables: Variables, images: jax.Array, labels: jax.Array
 ) -> tuple[tuple[jax.Array, tuple[jax.Array, Variables]], Variables]:
     """`(loss, (logits, next statistics))`, and the gradients of the parameters."""
 
     def loss(params: Variables) -> tuple[jax.Array, Any]:
-        logits, state = model.apply(
+        logits, state = apply(
             variables | {"params": params}, images, train=True, mutable="batch_stats"
         )
-        wide = jnp.asarray(logits, jnp.promote_types(model.dtype, jnp.float32))
+        wide = jnp.asarray(logits, jnp.promote_types(logits.dtype, jnp.float32))
         return optax.softmax_cross_entropy_with_integer_labels(wide, labels).mean(), (logits, state)
 
     return jax.value_and_grad(loss, has_aux=True)(variables["params"])
