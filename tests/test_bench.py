@@ -16,11 +16,11 @@ from safetensors.numpy import save_file
 import jbn
 from jbn import models
 from jbn.activations import NAMES
-from jbn.bench import accuracy, timers
+from jbn.bench import accuracy, suites, timers
 from jbn.bench.cli import main
-from jbn.bench.layers import inputs, plain, width
+from jbn.bench.layers import plain, width
 from jbn.bench.layers.layer import Conv, Layer
-from jbn.bench.layers.trial import relative_errors
+from jbn.bench.layers.trial import relative_errors, silence_kinks
 from jbn.bench.layers.width import CPU_LIMITS, GPU_LIMITS, Limits, sample
 from jbn.bench.networks import workload
 from jbn.bench.networks.trial import NetworkTrial
@@ -44,18 +44,18 @@ def bench(tmp_path, monkeypatch):
 
 
 def test_training_on_a_shape_of_ones_own(bench, capsys):
-    status, report = bench("--shape 8,6,5,5 --axis 1 --residual --contenders jbn,flax,flax-stable")
+    status, report = bench("--shape 8,5,5,6 --residual --contenders jbn,flax,flax-stable")
     assert status == 0
     (case,) = report["cases"]
-    assert case["case"] == "NCHW 8x6x5x5 +res bfloat16 relu"
+    assert case["case"] == "NHWC 8x5x5x6 +res bfloat16 relu"
     assert case["bytes_moved"] == 10 * (8 * 6 * 5 * 5) * 2
     assert list(case["results"]) == ["jbn", "flax", "flax-stable"]
     for result in case["results"].values():
         assert result["microseconds"] > 0
         assert set(result["errors"]) == {"y", "dx", "dscale", "dbias", "dresidual"}
         assert 0 < result["errors"]["dx"] < TOLERANCES["bfloat16"]
-    assert report["versions"]["jax"] == jax.__version__
-    assert report["hardware"]["device"]
+    assert report["jax"] == jax.__version__
+    assert report["device"]
     printed = capsys.readouterr().out
     assert all(text in printed for text in (case["case"], "vs flax", "vs fastest peer"))
 
@@ -63,8 +63,8 @@ def test_training_on_a_shape_of_ones_own(bench, capsys):
 @pytest.mark.parametrize(
     ("command", "name"),
     [
-        ("inference --axis 1,2 --dtype float32 --activation elu", "axis 1,2 8x4x6 float32 elu"),
-        ("activations --activation abs --case gradient", "8x4x6 bfloat16 abs gradient"),
+        ("inference --dtype float32 --activation elu", "NWC 8x4x6 float32 elu"),
+        ("activations --case 'abs gradient'", "8x4x6 bfloat16 abs gradient"),
     ],
 )
 def test_the_other_suites(bench, command, name):
@@ -73,6 +73,15 @@ def test_the_other_suites(bench, command, name):
     (case,) = report["cases"]
     assert case["case"] == name
     assert list(case["results"]) == ["jbn", "jax"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("peer", ["flax", "torch"])
+def test_a_standard_case_with_channels_first(bench, peer):
+    pytest.importorskip(peer)
+    status, report = bench(f"--case x256x14x14 --contenders jbn,{peer}")
+    assert status == 0
+    assert report["cases"][0]["case"].startswith("NCHW")
 
 
 def test_pytorch_computes_the_same_thing(bench):
@@ -84,18 +93,22 @@ def test_pytorch_computes_the_same_thing(bench):
 
 @pytest.mark.parametrize("peer", ["lax", pytest.param("torch", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
-    ("layer", "name", "outputs"),
+    ("options", "name", "outputs"),
     [
-        ("6,3,2,2", "to 6 3x3 stride 2 groups 2 bfloat16 y,dx,dkernel", {"y", "dx", "dkernel"}),
-        pytest.param(
-            "6,1 --residual", "to 6 1x1 +bias +res relu bfloat16 y", {"y"}, marks=pytest.mark.slow
+        (
+            "--shape 2,7,6,4 --filter 6,3,2,2",
+            "to 6 3x3 stride 2 groups 2 bfloat16 y,dx,dkernel",
+            {"y", "dx", "dkernel"},
         ),
+        pytest.param("", "to 6 1x1 +bias +res relu bfloat16 y", {"y"}, marks=pytest.mark.slow),
     ],
 )
-def test_convolution(bench, peer, layer, name, outputs):
+def test_convolution(bench, monkeypatch, peer, options, name, outputs):
     if peer == "torch":
         pytest.importorskip("torch")
-    status, report = bench(f"convolution --shape 2,7,6,4 --filter {layer} --contenders jbn,{peer}")
+    small = suites.finished(Layer((2 * suites.CPU_BATCH_DIVISOR, 7, 6, 4), Conv(6, 1)))
+    monkeypatch.setattr(suites, "CONVOLUTIONS", [small])
+    status, report = bench(f"convolution {options} --contenders jbn,{peer}")
     assert status == 0
     (case,) = report["cases"]
     assert case["case"] == f"2x7x6x4 {name}"
@@ -264,25 +277,27 @@ def test_a_wrong_network_is_not_timed(bench, monkeypatch):
 
 
 @pytest.fixture
-def check_accuracy(tiny_network, tmp_path):
-    def run(*command):
-        path = tmp_path / "findings.json"
-        sizes = ["--network", "ResNet-50", "--batch", "8", "--side", "16"]
-        status = main(["accuracy", *command, *sizes, "--json", str(path)])
-        return status, json.loads(path.read_text())["networks"]["ResNet-50"]
-
-    return run
+def check_accuracy(tiny_network, monkeypatch):
+    """Runs a command line; gives its exit status and its table's line."""
+    lines = []
+    monkeypatch.setattr(accuracy, "NETWORKS", ["ResNet-50"])
+    monkeypatch.setattr(accuracy, "BATCH", 8)
+    monkeypatch.setattr(accuracy, "STEPS", 40)
+    monkeypatch.setattr(accuracy, "show_table", lines.extend)
+    return lambda *command: (accuracy.main([*command, "--side", "16"]), *lines)
 
 
 @pytest.mark.slow
-def test_training_follows_flax(check_accuracy):
-    status, found = check_accuracy("training", "--steps", "40")
+def test_training_follows_flax(check_accuracy, monkeypatch):
+    curves, loss_gap = [], accuracy.loss_gap
+    monkeypatch.setattr(accuracy, "loss_gap", lambda *both: curves.extend(both) or loss_gap(*both))
+    status, found = check_accuracy("training")
     assert status == 0
-    for name in ("jbn", "flax"):
-        losses = found[name]["losses"]
+    for name, losses in zip(accuracy.CONTENDERS, curves, strict=True):
         assert len(losses) == 40
         assert np.mean(losses[-10:]) < np.mean(losses[:10])
-        assert 0 < found[name]["error"] < 0.2
+        assert found[f"{name} final loss"] == np.mean(losses[-4:])
+        assert 0 < found[f"{name} error"] < 0.2
 
 
 @pytest.mark.slow
@@ -294,7 +309,14 @@ def test_weights_from_a_folder_are_compared_with_float32(check_accuracy, tmp_pat
     save_file(weights, tmp_path / "tiny.safetensors")
     status, found = check_accuracy("pretrained", str(tmp_path))
     assert status == 0
-    assert 0 < found["jbn"]["error"] < TOLERANCES["bfloat16"]
+    assert 0 < found["jbn error"] < TOLERANCES["bfloat16"]
+
+
+@pytest.mark.parametrize("side", ["0", "301"])
+def test_a_crop_must_fit_the_photographs(capsys, side):
+    with pytest.raises(SystemExit, match="2"):
+        accuracy.main(["training", "--side", side])
+    assert "at most 300" in capsys.readouterr().err
 
 
 def test_loss_curves_are_compared_a_tenth_at_a_time():
@@ -311,7 +333,7 @@ def refuse(y):
     ("spoil", "failure"),
     [
         (lambda y: y * 1.02, "y has a relative error of 0.02"),
-        (lambda y: y.at[0, 0].set(jnp.nan), "y is not finite"),
+        (lambda y: y.at[0, 0].set(jnp.nan), "y has a relative error of nan"),
         (refuse, "[/no] kernel"),
     ],
 )
@@ -323,9 +345,10 @@ def test_a_wrong_result_is_not_timed(bench, monkeypatch, capsys, spoil, failure)
     results = report["cases"][0]["results"]
     assert results["jbn"]["microseconds"] is None
     assert failure in results["jbn"]["failure"]
-    assert failure in capsys.readouterr().err
+    printed = capsys.readouterr()
+    assert failure in printed.err
+    assert "geometric mean" not in printed.out
     assert results["jax"]["microseconds"] > 0
-    assert report["comparisons"] == []
 
 
 def test_a_gradient_that_cancels_passes(bench):
@@ -371,15 +394,10 @@ def test_only_an_output_that_cancels_is_measured_against_its_terms(layer, output
         ("--shape 8x8", "invalid integers value"),
         ("--shape 8", "two or more positive sizes"),
         ("--shape 8,0", "two or more positive sizes"),
-        ("--shape 8,8 --axis 2", "expected axes from -2 to 1"),
-        ("--shape 8,8 --axis 0,1", "not all 2"),
-        ("--shape 8,8,8 --axis 2,-1", "distinct axes"),
-        ("--residual", "need --shape"),
         ("activations --shape 8,8 --residual", "unrecognized arguments: --residual"),
-        ("convolution --shape 2,8,8,4", "needs --shape N,H,W,C and --filter"),
+        ("convolution --shape 2,8,8,4", "positive --shape N,H,W,C and --filter"),
         ("convolution --shape 2,8,8,4 --filter 6,3,1,4", "groups must divide 4 and 6"),
-        ("convolution --shape 2,8,8,4 --filter 6,3 --activation elu", "needs --residual"),
-        ("convolution --axis 1", "unrecognized arguments: --axis"),
+        ("convolution --activation elu", "unrecognized arguments: --activation"),
         ("networks --shape 8,32,32", "expected positive sizes N,H,W,3"),
         ("networks --residual", "unrecognized arguments: --residual"),
         ("--filter 6,3", "unrecognized arguments: --filter"),
@@ -390,8 +408,6 @@ def test_only_an_output_that_cancels_is_measured_against_its_terms(layer, output
         ("--activation swoosh", "--activation"),
         ("--case 13x13", "is in none of these names"),
         ("inference --contenders flax", "expected some of jbn,"),
-        ("--jobs 0", "invalid positive_integer value"),
-        ("accuracy training --side 301", "at most 300"),
         ("--contenders jbn --json {missing}/results.json", "results.json"),
     ],
 )
@@ -415,6 +431,11 @@ def test_the_standard_cases(suite, count):
     assert len({case.name for case in SUITES[suite].cases()}) == count
 
 
+def test_a_residual_is_added_to_every_standard_case():
+    assert {case.residual for case in SUITES["training"].cases()} == {False, True}
+    assert {case.residual for case in SUITES["training"].cases(residual=True)} == {True}
+
+
 def test_the_plain_activations_are_jbns():
     x = jnp.linspace(-8, 8, 33)
     ours, theirs = jax.jit(
@@ -427,8 +448,8 @@ def test_the_plain_activations_are_jbns():
 
 def test_only_gradients_beside_a_kink_go_unchecked():
     z = jnp.array([-1, -0.01, 0.01, 1, 5.99, 7])
-    np.testing.assert_array_equal(inputs.silence_kinks(jnp.ones(6), z, "relu6"), [1, 0, 0, 1, 0, 1])
-    np.testing.assert_array_equal(inputs.silence_kinks(jnp.ones(6), z, "gelu"), np.ones(6))
+    np.testing.assert_array_equal(silence_kinks(jnp.ones(6), z, "relu6"), [1, 0, 0, 1, 0, 1])
+    np.testing.assert_array_equal(silence_kinks(jnp.ones(6), z, "gelu"), np.ones(6))
 
 
 def launches():
@@ -468,8 +489,8 @@ def test_comparisons_are_with_each_cases_fastest_peer():
         Row(c, 10**6, dict(zip(names, (Result(it and float(it)) for it in t), strict=True)))
         for c, t in times.items()
     ]
-    report = Report("", "", names, "", 2e12, {row.case: row for row in rows})
+    report = Report("", names, "", 2e12, {row.case: row for row in rows})
     flax, _, fastest = report.comparisons()
-    assert flax == ("jbn", "flax", 3, pytest.approx(4), 1, "c")
-    assert fastest == ("jbn", "fastest peer", 2, pytest.approx(4), 2, "b")
+    assert tuple(flax.values()) == ("jbn", "flax", 3, pytest.approx(4), 1, "c")
+    assert tuple(fastest.values()) == ("jbn", "fastest peer", 2, pytest.approx(4), 2, "b")
     assert report.times(rows[1])["of copy speed"] == "25%"

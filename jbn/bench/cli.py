@@ -3,8 +3,6 @@
 import argparse
 import importlib.util
 import inspect
-import os
-import shlex
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
@@ -19,31 +17,19 @@ from jbn.bench.layers.plain import ACTIVATIONS
 from jbn.bench.layers.trial import LayerTrial
 from jbn.bench.measure import measure
 from jbn.bench.networks.trial import NetworkTrial
-from jbn.bench.networks.workload import MODELS
 from jbn.bench.report import Report
 from jbn.bench.suites import CPU_BATCH_DIVISOR, SUITES, Suite
-
-PROGRAM = "python -m jbn.bench"
 
 
 def integers(text: str) -> tuple[int, ...]:
     return tuple(map(int, text.split(",")))
 
 
-def positive_integer(text: str) -> int:
-    if (number := int(text)) < 1:
-        raise ValueError(text)
-    return number
-
-
 CASE_OPTIONS: dict[str, dict[str, Any]] = {
     "shape": {"type": integers, "metavar": "N,H,W,C", "help": "of an input of your own"},
-    "axis": {"type": integers, "help": "its feature axis or axes; default: -1"},
     "filter": {"type": integers, "metavar": "OUT,WINDOW[,STRIDE[,GROUPS]]"},
-    "residual": {
-        "action": "store_true",
-        "help": "add a residual before the activation; a convolution gets a bias, and no gradients",
-    },
+    "activation": {"choices": ACTIVATIONS, "help": "default: relu"},
+    "residual": {"action": "store_true", "help": "add a residual before the activation"},
     "seed": {"type": int, "help": "default: 0"},
 }
 
@@ -58,10 +44,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if options.json:
             options.json.open("a").close()
-        if options.command == "accuracy":
-            from jbn.bench import accuracy
-
-            return int(not accuracy.run(options))
         suite = SUITES[options.command]
         cases, contenders = chosen_cases(suite, options), chosen_contenders(suite, options)
     except (ValueError, OSError) as error:
@@ -78,9 +60,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         passes = [timers.gpu_time if profiled and not options.eager else timers.wall_time]
         trials = [partial(LayerTrial, case, options.eager) for case in cases]
         copy_speed = timers.copy_speed(passes[0])
-    command = f"{PROGRAM} {shlex.join(argv)}"
-    report = Report(suite.title, command, contenders, timers.DESCRIPTIONS[passes[0]], copy_speed)
-    for row in measure(trials, contenders, passes, options.jobs):
+    report = Report(suite.title, contenders, timers.DESCRIPTIONS[passes[0]], copy_speed)
+    for row in measure(trials, contenders, passes):
         report.rows[row.case] = row
         row.log(options.kernels)
         if options.json:  # After every case, so that an interrupted run keeps its results.
@@ -91,22 +72,18 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog=PROGRAM,
+        prog="python -m jbn.bench",
         description=__doc__,
         epilog="The default command is training, and each has a --help of its own. On a CPU the "
         f"standard cases have 1/{CPU_BATCH_DIVISOR} of their batch.",
     )
-    shared = argparse.ArgumentParser(add_help=False)
-    shared.add_argument("--json", type=Path, metavar="FILE", help="also write the results to FILE")
     commands = parser.add_subparsers(required=True, dest="command")
     for name, suite in SUITES.items():
-        add = commands.add_parser(name, help=suite.title, parents=[shared]).add_argument
+        add = commands.add_parser(name, help=suite.title).add_argument
         for option in inspect.signature(suite.cases).parameters:
             add(f"--{option}", default=argparse.SUPPRESS, **CASE_OPTIONS[option])
         if name != "width":
             add("--dtype", choices=("bfloat16", "float16", "float32"), help="default: bfloat16")
-        if name not in ("width", "networks"):
-            add("--activation", choices=ACTIVATIONS, help="for the layers that have one")
         add("--case", action="append", metavar="TEXT", help="only names with TEXT; may be repeated")
         add(
             "--contenders",
@@ -117,22 +94,9 @@ def make_parser() -> argparse.ArgumentParser:
         )
         add("--wall", action="store_true", help="only wall time, even on a GPU")
         add("--kernels", action="store_true", help="print the time of every GPU kernel")
-        add("--jobs", type=positive_integer, default=os.cpu_count(), help="compiles at once")
+        add("--json", type=Path, metavar="FILE", help="also write the results to FILE")
         if name != "networks":
             add("--eager", action="store_true", help="call JAX without jit, by wall time")
-
-    accuracy = commands.add_parser("accuracy", help="jbn.models' errors in bfloat16, and Flax's")
-    checks = accuracy.add_subparsers(required=True, dest="check")
-    for name, side in (("training", 128), ("pretrained", 224)):
-        add = checks.add_parser(name, parents=[shared]).add_argument
-        if name == "training":
-            add("--steps", type=positive_integer, default=300, help="default: 300")
-        else:
-            add("weights", type=Path, help="a folder of files such as resnet18.safetensors")
-        add("--network", action="append", choices=MODELS, help="default: ResNet-18, MobileNetV2")
-        add("--batch", type=positive_integer, default=64, help="default: 64")
-        add("--side", type=positive_integer, default=side, help=f"of a crop; default: {side}")
-        add("--seed", type=int, default=0)
     return parser
 
 
@@ -141,10 +105,6 @@ def chosen_cases(suite: Suite, options: argparse.Namespace) -> list[Any]:
     found = suite.cases(**given)
     if dtype := getattr(options, "dtype", None):
         found = [replace(case, dtype=dtype) for case in found]
-    if activation := getattr(options, "activation", None):
-        if not any(case.activation for case in found):
-            raise ValueError("--activation on a convolution needs --residual")
-        found = [replace(case, activation=case.activation and activation) for case in found]
     cases = {case.name: case for case in found}
     texts = options.case or [""]
     for text in texts:

@@ -1,17 +1,16 @@
 """Compiles every case, then checks and times one contender at a time."""
 
 import itertools
-import math
+import os
 import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import partial
 from typing import Any, Protocol
 
 import jax
 
-from jbn.bench.report import Result, Row, is_peer, track
+from jbn.bench.report import LOG, Result, Row, is_peer
 from jbn.bench.timers import CALLS, Runner, Timer, wall_time
 
 MOST_TURNS = 15
@@ -37,22 +36,20 @@ class Trial(Protocol):
 
 
 def measure(
-    cases: Sequence[Callable[[Executor], Trial]],
-    contenders: Sequence[str],
-    timers: Sequence[Timer],
-    jobs: int,
+    cases: Sequence[Callable[[Executor], Trial]], contenders: Sequence[str], timers: Sequence[Timer]
 ) -> Iterator[Row]:
     """Yields each case's row once for each timer. One timer finishes all before the next starts."""
-    with ThreadPoolExecutor(jobs) as pool:  # Left before any timing: autotuning uses the GPU.
+    # The pool is left before any timing: autotuning uses the GPU.
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
         trials: dict[Trial, dict[str, Bind]] = {start(pool): {} for start in cases}
         for trial, name in itertools.product(trials, contenders):
             trial.row.results[name] = Result()
         # Peers first: they lower quickly, and then compile while jbn's kernels are lowered.
-        programs = itertools.product(sorted(contenders, key=is_peer, reverse=True), trials)
-        for name, trial in track(list(programs), "Compiling"):
+        for name, trial in itertools.product(sorted(contenders, key=is_peer, reverse=True), trials):
+            LOG.print(f"{trial.row.case}: compiling {name}")
             with jax.enable_x64(trial.x64), recording_failure(trial.row.results[name]):
                 trials[trial][name] = trial.prepare(name)
-    for timer, trial in track(list(itertools.product(timers, trials)), "Timing"):
+    for timer, trial in itertools.product(timers, trials):
         with jax.enable_x64(trial.x64):
             check_and_time(trial, trials[trial], timer)
         yield trial.row
@@ -71,9 +68,10 @@ def check_and_time(trial: Trial, binds: Mapping[str, Bind], timer: Timer) -> Non
                 continue
             result.compile_seconds = runner.compile_seconds
             result.temporary_bytes = runner.temporary_bytes
-            found = errors(runner.first_outputs())
-            result.errors = {k: float(e) if math.isfinite(e) else None for k, e in found.items()}
-            check(result.errors, partial(trial.tolerance, name))
+            for output, error in errors(runner.outputs(runner.calls[0]())).items():
+                if not error <= (bound := trial.tolerance(name, output)):  # NaN fails too.
+                    raise ValueError(f"{output} has a relative error of {error:.2g} > {bound:g}")
+                result.errors[output] = float(error)
             result.microseconds, result.kernels = timer(runner)
             timed.append((result, runner))
     if timed and timer is wall_time:
@@ -86,14 +84,6 @@ def recording_failure(result: Result) -> Iterator[None]:
         yield
     except Exception as error:  # One contender's failure should not cost the whole run.
         result.failure = f"{type(error).__name__}: {error}"
-
-
-def check(errors: Mapping[str, float | None], tolerance: Callable[[str], float]) -> None:
-    for name, error in errors.items():
-        if error is None:
-            raise ArithmeticError(f"{name} is not finite")
-        if error > (bound := tolerance(name)):
-            raise ArithmeticError(f"{name} has a relative error of {error:.2g}, over {bound:g}")
 
 
 def retime_in_turns(timed: Sequence[tuple[Result, Runner]]) -> None:

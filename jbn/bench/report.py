@@ -1,17 +1,15 @@
 """The results of a run, as tables and as JSON. The names of jbn's contenders start with "jbn"."""
 
 import json
-import os
-import platform
 import statistics
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
-from functools import partial
+from itertools import filterfalse, product
 from typing import Any, NamedTuple
 
 import jax
-from rich import box, progress
+from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
@@ -19,7 +17,6 @@ FASTEST_PEER = "fastest peer"
 
 OUT = Console(width=200, markup=False, highlight=False)
 LOG = Console(stderr=True, soft_wrap=True, markup=False, highlight=False, emoji=False)
-track = partial(progress.track, console=LOG, transient=True, refresh_per_second=2)
 
 
 def is_peer(contender: str) -> bool:
@@ -32,8 +29,8 @@ class Result:
 
     microseconds: float | None = None
     failure: str | None = None
-    errors: dict[str, float | None] = field(default_factory=dict)
-    """The relative L2 error of each output; None where it is not finite."""
+    errors: dict[str, float] = field(default_factory=dict)
+    """The relative L2 error of each output that passed its check."""
     kernels: Sequence[tuple[str, float]] = ()
     gpu_microseconds: float | None = None
     """This and the rest are measured for networks only."""
@@ -59,21 +56,9 @@ class Row(NamedTuple):
                 LOG.print(f"{time:10.1f}  {kernel[:120]}")
 
 
-class Comparison(NamedTuple):
-    """How many times faster `contender` is than `peer`, over the cases in which both ran."""
-
-    contender: str
-    peer: str
-    cases: int
-    geometric_mean: float
-    worst: float
-    worst_case: str
-
-
 @dataclass
 class Report:
     suite: str
-    command: str
     contenders: list[str]
     timer: str
     copy_bytes_per_second: float | None = None
@@ -85,32 +70,29 @@ class Report:
         peers = [name for name in self.contenders if is_peer(name)]
         return [*peers, FASTEST_PEER] if len(peers) > 1 else peers
 
-    def comparisons(self) -> list[Comparison]:
-        found = []
-        for name in (name for name in self.contenders if not is_peer(name)):
-            for peer in self.peers:
-                if ratios := {k: r for k, it in self.rows.items() if (r := it.speedup(name, peer))}:
-                    mean = statistics.geometric_mean(ratios.values())
-                    worst, worst_case = min((ratio, case) for case, ratio in ratios.items())
-                    found.append(Comparison(name, peer, len(ratios), mean, worst, worst_case))
-        return found
+    def comparisons(self) -> Iterator[dict[str, Any]]:
+        """How many times faster each of jbn's is than each peer, over the cases that both ran."""
+        for name, peer in product(filterfalse(is_peer, self.contenders), self.peers):
+            if ratios := {k: r for k, it in self.rows.items() if (r := it.speedup(name, peer))}:
+                mean = statistics.geometric_mean(ratios.values())
+                worst, case = min((ratio, case) for case, ratio in ratios.items())
+                line = {"contender": name, "peer": peer, "cases": len(ratios)}
+                yield line | {"geometric mean": mean, "worst": worst, "worst case": case}
 
     def to_json(self) -> str:
         document = environment() | vars(self)
         document["cases"] = [row._asdict() for row in document.pop("rows").values()]
-        document["comparisons"] = [comparison._asdict() for comparison in self.comparisons()]
         return json.dumps(document, indent=1, default=asdict) + "\n"
 
     def show(self) -> None:
-        found = environment()
-        software = ", ".join(f"{name} {version}" for name, version in found["versions"].items())
-        OUT.print(f"\n{self.suite}\n{found['hardware']['device']}; {software}")
+        setting = ", ".join(f"{name} {value}" for name, value in environment().items())
+        OUT.print(f"\n{self.suite}\n{setting}")
         OUT.print(f"Microseconds: {self.timer}.")
         if self.copy_bytes_per_second:
             OUT.print(f"A copy runs at {self.copy_bytes_per_second / 1e9:,.1f} GB/s.")
         show_table([self.times(row) for row in self.rows.values()])
         show_table([it for row in self.rows.values() for it in network_costs(row)])
-        show_table([comparison._asdict() for comparison in self.comparisons()])
+        show_table(list(self.comparisons()))
 
     def times(self, row: Row) -> dict[str, Any]:
         """Each contender's time, and how the first of jbn's compares."""
@@ -124,23 +106,21 @@ class Report:
         return line
 
 
-def network_costs(row: Row) -> list[dict[str, Any]]:
-    return [
-        {
-            "case": row.case,
-            "contender": name,
-            "GPU time": result.gpu_microseconds,
-            "temporary MiB": result.temporary_bytes and result.temporary_bytes / 2**20,
-            "compile s": result.compile_seconds,
-        }
-        for name, result in row.results.items()
-        if result.compile_seconds
-    ]
+def network_costs(row: Row) -> Iterator[dict[str, Any]]:
+    for name, result in row.results.items():
+        if result.compile_seconds:
+            yield {
+                "case": row.case,
+                "contender": name,
+                "GPU time": result.gpu_microseconds,
+                "temporary MiB": result.temporary_bytes and result.temporary_bytes / 2**20,
+                "compile s": result.compile_seconds,
+            }
 
 
 def show_table(lines: Sequence[dict[str, Any]]) -> None:
     if lines:
-        first, *rest = (header.replace("_", " ") for header in lines[0])
+        first, *rest = lines[0]
         table = Table(first, *(Column(it, justify="right") for it in rest), box=box.MARKDOWN)
         for line in lines:
             table.add_row(*map(cell, line.values()))
@@ -154,13 +134,6 @@ def cell(value: Any) -> str:
 
 
 def environment() -> dict[str, Any]:
-    device = jax.devices()[0]
-    host = f"{platform.machine()} CPU, {os.cpu_count()} cores"
-    hardware = {
-        "device": host if device.platform == "cpu" else device.device_kind,
-        "platform": f"{device.platform} {device.client.platform_version}",
-        "host": host,
-    }
     loaded = [name for name in ("jbn", "jax", "flax", "torch", "timm") if name in sys.modules]
-    packages = {name: str(sys.modules[name].__version__) for name in loaded}
-    return {"hardware": hardware, "versions": packages | {"python": platform.python_version()}}
+    versions: dict[str, str] = {name: str(sys.modules[name].__version__) for name in loaded}
+    return {"device": jax.devices()[0].device_kind, **versions}

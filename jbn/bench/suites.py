@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 
 from jbn.bench.layers import width
-from jbn.bench.layers.layer import Conv, Layer
+from jbn.bench.layers.layer import Conv, Layer, Norm
 from jbn.bench.layers.plain import ACTIVATIONS
 from jbn.bench.networks.workload import Workload
 
@@ -80,17 +80,11 @@ def sized_for_device(cases: Iterable[Any]) -> list[Any]:
 
 
 def batch_norms(
-    norm: Literal["training", "inference"],
-    /,
-    shape: Sizes = (),
-    axis: Sizes = (),
-    residual: bool = False,
+    norm: Norm, /, shape: Sizes = (), activation: str = "relu", residual: bool = False
 ) -> list[Layer]:
-    if shape:
-        return [Layer(shape, None, norm, axis or (-1,), activation="relu", residual=residual)]
-    if axis or residual:
-        raise ValueError("--axis and --residual describe a layer of your own, so need --shape")
-    return [replace(layer, norm=norm) for layer in sized_for_device(BATCH_NORMS)]
+    layers = [Layer(shape)] if shape else sized_for_device(BATCH_NORMS)
+    changed = partial(replace, norm=norm, activation=activation)
+    return [changed(layer, residual=residual or layer.residual) for layer in layers]
 
 
 def activations(shape: Sizes = ()) -> list[Layer]:
@@ -102,18 +96,15 @@ def activations(shape: Sizes = ()) -> list[Layer]:
     ]
 
 
-def convolutions(shape: Sizes = (), filter: Sizes = (), residual: bool = False) -> list[Layer]:
-    if not (shape or filter or residual):
+def convolutions(shape: Sizes = (), filter: Sizes = ()) -> list[Layer]:
+    if not (shape or filter):
         return sized_for_device(CONVOLUTIONS)
     if len(shape) != 4 or not 2 <= len(filter) <= 4 or min(*shape, *filter) < 1:
-        raise ValueError(
-            "a convolution of your own needs --shape N,H,W,C and --filter OUT,WINDOW[,STRIDE"
-            f"[,GROUPS]], all positive; got {shape} and {filter}"
-        )
+        raise ValueError("expected positive --shape N,H,W,C and --filter OUT,WINDOW[,...]")
     layer = replace(square(1, 1, *filter), shape=shape)
     if layer.conv and not layer.conv.divides(shape[-1]):
         raise ValueError(f"--filter's {filter[3]} groups must divide {shape[-1]} and {filter[0]}")
-    return [finished(layer) if residual else layer]
+    return [layer]
 
 
 def resnet50_convolutions() -> Iterator[Layer]:

@@ -35,9 +35,6 @@ class Runner(NamedTuple):
     """From tracing to the end of the first call."""
     temporary_bytes: int | None = None
 
-    def first_outputs(self) -> Mapping[str, Any]:
-        return self.outputs(self.calls[0]())
-
 
 class Launch(NamedTuple):
     """A kernel, memory copy or memset on the GPU."""

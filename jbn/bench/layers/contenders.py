@@ -10,7 +10,6 @@ import jbn
 from jbn.activations import NAMES
 from jbn.bench.layers import plain
 from jbn.bench.layers.layer import Arrays, Layer
-from jbn.bench.layers.modules import module
 from jbn.bench.report import is_peer
 
 IMPLEMENTATIONS = {"jbn": None, "jbn-xla": "xla", "jbn-mosaic": "mosaic"}
@@ -82,4 +81,4 @@ def module_forward(layer: Layer, x: jax.Array, **variables: jax.Array) -> jax.Ar
     """jbn's `Conv`, `BatchNorm` or `ConvBatchNorm`."""
     kind = "Conv" * bool(layer.conv) + "BatchNorm" * bool(layer.norm)
     tensors = {name: variables.pop(name) for name in TENSORS if name in variables}
-    return module(layer, "jbn", kind, variables, activation=layer.activation)(x, **tensors)
+    return plain.module(layer, "jbn", kind, variables, activation=layer.activation)(x, **tensors)

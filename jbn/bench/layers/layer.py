@@ -7,6 +7,7 @@ from typing import Literal
 import jax
 import jax.numpy as jnp
 
+Norm = Literal["training", "inference"]
 Arrays = dict[str, jax.Array]
 """A layer's inputs or outputs, by name. Functions take their inputs as keyword arguments."""
 
@@ -58,7 +59,7 @@ class Layer:
 
     shape: tuple[int, ...]
     conv: Conv | None = None
-    norm: Literal["training", "inference"] | None = None
+    norm: Norm | None = None
     axis: tuple[int, ...] = (-1,)
     dtype: str = "bfloat16"
     activation: str | None = None
@@ -72,13 +73,8 @@ class Layer:
     prefix: str = ""
 
     def __post_init__(self) -> None:
-        rank = len(self.shape)
-        if rank < 2 or min(self.shape) < 1:
+        if len(self.shape) < 2 or min(self.shape) < 1:
             raise ValueError(f"--shape is {self.shape}; expected two or more positive sizes")
-        if not all(-rank <= axis < rank for axis in self.axis):
-            raise ValueError(f"--axis is {self.axis}; expected axes from {-rank} to {rank - 1}")
-        if len(set(self.feature_axes)) < len(self.axis) or not self.batch_axes:
-            raise ValueError(f"--axis is {self.axis}; expected distinct axes, and not all {rank}")
 
     @property
     def rank(self) -> int:

@@ -13,8 +13,7 @@ import torch
 
 from jbn.bench.layers.pytorch import Tensors, wait
 from jbn.bench.measure import Bind
-from jbn.bench.networks.unfused import variant
-from jbn.bench.networks.workload import LEARNING_RATE, MODELS, Workload
+from jbn.bench.networks.workload import LEARNING_RATE, MODELS, Workload, variant
 from jbn.bench.timers import Runner
 from jbn.models import from_torch, to_torch
 

@@ -36,7 +36,7 @@ class NetworkTrial:
 
     def start(self) -> tuple[list[Any], Callable[[Any], dict[str, float]]]:
         input_sets = [self.workload.inputs()]
-        expected = functools.cache(lambda: self.flax(input_sets).first_outputs())
+        expected = functools.cache(lambda: self.workload.outputs(self.flax(input_sets).calls[0]()))
         return input_sets, lambda got: {k: relative_error(got[k], v) for k, v in expected().items()}
 
     def tolerance(self, name: str, output: str) -> float:

@@ -1,20 +1,21 @@
-"""The whole networks that are timed, with their inputs and their training step."""
+"""The whole networks that are timed, as each contender builds them, with inputs and a step."""
 
-import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-import jbn
+import jbn.linen
 from jbn import models
-from jbn.bench.networks.unfused import variant
+from jbn.bench.layers.plain import ACTIVATIONS
 
 MODELS: dict[str, tuple[type[models.Network], str]] = {
     "ResNet-18": (models.ResNet18, "resnet18"),
@@ -74,7 +75,7 @@ class Workload:
         return outputs
 
 
-@functools.cache
+@cache
 def draw_batch(shape: tuple[int, ...], dtype: str) -> dict[str, np.ndarray]:
     random = np.random.default_rng(1)
     # Each image has a colour of its own: white noise alone would give them all the same logits.
@@ -86,15 +87,15 @@ def draw_batch(shape: tuple[int, ...], dtype: str) -> dict[str, np.ndarray]:
     }
 
 
-@functools.cache
-def draw_variables(model: models.Network, seed: int = 0) -> Variables:
+@cache
+def draw_variables(model: models.Network) -> Variables:
     """Random variables under which rounding errors grow slowly, as they do after training.
 
     Flax's initial ones amplify any difference at every layer, and take long to compile.
     """
     images = jax.ShapeDtypeStruct((1, 32, 32, 3), jnp.float32)
     specs = jax.eval_shape(variant(model, "flax").init, jax.random.key(0), images)
-    random = np.random.default_rng(seed)
+    random = np.random.default_rng(0)
 
     def draw(path: tuple[str, ...], shape: tuple[int, ...]) -> np.ndarray:
         mean, std = {
@@ -122,3 +123,56 @@ def loss_and_gradients(
         return optax.softmax_cross_entropy_with_integer_labels(wide, labels).mean(), (logits, state)
 
     return jax.value_and_grad(loss, has_aux=True)(variables["params"])
+
+
+class ConvThenBatchNorm(jbn.linen.ConvBatchNorm):
+    """A separate `Conv` and `BatchNorm` with `ConvBatchNorm`'s variables. It never defers.
+
+    "flax" and "jbn-fuse" are built from Flax's layers, and "jbn-import" from jbn's. "jbn-layers"
+    also passes the activation and the residual to `BatchNorm`.
+    """
+
+    contender: str = "flax"
+
+    @nn.compact
+    def __call__(
+        self, x: jax.Array, *, residual: jax.Array | None = None, return_input: bool = False
+    ) -> Any:
+        library: Any = nn if self.contender in ("flax", "jbn-fuse") else jbn.linen
+        norm_finishes = self.contender == "jbn-layers"
+        conv = library.Conv(
+            self.features,
+            self.kernel_size,
+            self.strides,
+            self.padding,
+            feature_group_count=self.feature_group_count,
+            use_bias=False,
+            dtype=self.dtype,
+        )
+        norm = library.BatchNorm(
+            self.use_running_average,
+            momentum=self.momentum,
+            dtype=self.dtype,
+            axis_name=self.axis_name,
+            **{"activation": self.activation} if norm_finishes else {},
+        )
+        nn.share_scope(self, conv)
+        nn.share_scope(self, norm)
+        if norm_finishes:
+            y = norm(conv(x), residual=residual)
+        else:
+            y = norm(conv(x))
+            activation = ACTIVATIONS[str(self.activation or "identity")]
+            y = activation(y if residual is None else y + residual)
+        return (y, x) if return_input else y
+
+
+def flax_max_pool(x: jax.Array, window: int, *, stride: int, padding: int) -> jax.Array:
+    return nn.max_pool(x, (window,) * 2, (stride,) * 2, [(padding, padding)] * 2)
+
+
+def variant(model: models.Network, name: str) -> models.Network:
+    """`model` as it is for "jbn", or else built from separate layers."""
+    if name == "jbn":
+        return model
+    return model.clone(layer=partial(ConvThenBatchNorm, contender=name), pool=flax_max_pool)
