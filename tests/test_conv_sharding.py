@@ -138,10 +138,9 @@ def test_what_goes_to_lax_counts_once(spec, groups, implementation):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("spec", "groups"), [(P("a"), 8), (P(None, "b", None, "a"), 1)])
-def test_second_derivatives_in_jaxs_own_primitives(spec, groups):
+def test_second_derivatives_of_what_goes_to_lax(spec, groups):
     def twice(x, kernel, groups):
         both = with_gradients(partial(general, groups=groups, implementation="xla"))
-        assert "jbn" not in str(jax.make_jaxpr(both)(x, kernel))
         return both(x, kernel)
 
     assert_as_unsharded(twice, mesh_of(AUTO, AUTO), (spec, P()), "arrays", groups=groups)

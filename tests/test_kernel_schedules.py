@@ -29,8 +29,8 @@ from jbn.testing import interpret_kernels
 if not HAS_KERNELS:
     pytest.skip("kernels need jax 0.11.2 or newer", allow_module_level=True)
 
-from jbn._src.mosaic import substitutes
-from jbn._src.mosaic.norm import schedule, tile_choice
+from jbn._src.mosaic import disk_cache, lowering, substitutes
+from jbn._src.mosaic.norm import launches, schedule, tile_choice
 from jbn._src.mosaic.tiles import Span
 
 pytestmark = pytest.mark.kernels
@@ -51,12 +51,19 @@ def kind(plan):
 @pytest.fixture
 def planned(monkeypatch):
     """Runs kernels as if on a tiny GPU, so that small inputs reach every schedule."""
-    kinds, choose = [], schedule.choose
+    kinds, choose, run = [], schedule.choose, launches.Launches.__call__
 
     def choose_for(changes, step, operands, packs, target):
-        plan = choose(step, operands, packs, dataclasses.replace(target, **changes))
-        kinds.append(kind(plan))
-        return plan
+        return choose(step, operands, packs, dataclasses.replace(target, **changes))
+
+    def recording(kernels, operands):
+        kinds.append(kind(kernels.schedule))
+        return run(kernels, operands)
+
+    # Steps are also planned that never run, and a module that was kept is not traced again.
+    monkeypatch.setattr(launches.Launches, "__call__", recording)
+    monkeypatch.setattr(lowering, "_kept", {})
+    monkeypatch.setattr(disk_cache, "_path", lambda _: None)
 
     def start(small=False, **changes):
         if not small:  # Rows are then folded, and strips overlap, as in a large tensor.
