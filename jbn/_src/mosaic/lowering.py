@@ -67,7 +67,8 @@ def rule(ctx: Any, job: Job, upcoming: Callable[[], Iterable[Job]]) -> Callable[
         disk_cache.store(job, code)
         if device and len(outer.cached_primitive_lowerings.get(_module_p, ())) >= _FEW_KERNELS:
             _COMPILING.submit(_compile, job, code, ctx.avals_out, device)
-    _kept[job] = code
+    if not users_activations(job):  # Their code may change while their value does not.
+        _kept[job] = code
     if len(_kept) > _MOST_KEPT:
         _kept.pop(next(iter(_kept)), None)
     return functools.partial(_call, code=code)

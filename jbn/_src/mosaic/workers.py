@@ -28,7 +28,9 @@ def start(jobs: Sequence[Job]) -> None:
     """Starts as many workers as the jobs and the host's cores repay. Each ends with its last."""
     jobs = [job for job in dict.fromkeys(jobs) if job not in _pending]
     count = min(len(jobs) // _JOBS_PER_WORKER, len(os.sched_getaffinity(0)) // 2, _MOST_WORKERS)
-    for first in range(count if count > 1 else 0):
+    if count < 2 or getattr(sys, "frozen", False):  # A frozen program would start itself again.
+        return
+    for first in range(count):
         own = {job: _pending.setdefault(job, Future()) for job in jobs[first::count]}
         threading.Thread(target=_collect, args=(own,), daemon=True).start()
 
