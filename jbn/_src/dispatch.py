@@ -24,7 +24,7 @@ from jax.interpreters import partial_eval as pe
 from jbn._src import checks, mosaic, sharding
 from jbn._src.autodiff import flatten, jvp_of, new_primitive, vary_together
 from jbn._src.mosaic import interpreter, lowering
-from jbn._src.mosaic.modules import Job
+from jbn._src.mosaic.modules import Job, standard_modes
 from jbn._src.mosaic.program import Kernel, Mapped, Program, Step
 from jbn._src.mosaic.target import (
     H100,
@@ -230,7 +230,9 @@ def _upcoming(target: Target) -> Iterator[Job]:
         with contextlib.suppress(Exception):  # A step's own lowering reports any.
             call, avals = _recent.popleft()
             if call.caller.implementation != "xla" and call.assumed in (None, target):
-                yield Job.of(call.program, _kernel(call, target), avals)
+                with standard_modes(avals):  # It may have been traced in 64-bit mode.
+                    job = Job.of(call.program, _kernel(call, target), avals)
+                yield job
 
 
 def _kernel_lowering(ctx: Any, call: Call, on_cuda: bool) -> Callable[..., Any]:
